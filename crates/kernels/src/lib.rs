@@ -1,0 +1,48 @@
+//! The arithmetic of vector_ann. Each kernel runs at the best [`Level`] that the CPU has.
+//!
+//! No kernel fuses a multiplication with an addition, and all add in one fixed order, so every level
+//! gives the same bits: stored codes and distances do not depend on the machine.
+
+#[macro_use]
+mod level;
+
+pub mod exact;
+pub mod fastscan;
+pub mod int8;
+mod lanes;
+pub mod panel;
+pub mod product;
+pub mod rotation;
+#[cfg(test)]
+mod testing;
+
+pub use level::Level;
+
+/// Rotated vectors and their codes are padded to a multiple of this.
+pub const LANES: usize = 16;
+
+/// Starts loading `bytes` into the cache.
+#[inline]
+pub fn prefetch(bytes: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in bytes.chunks(64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: every x86-64 CPU has SSE, and a prefetch changes no memory.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().cast()) };
+    }
+    #[cfg(target_arch = "aarch64")]
+    for line in bytes.chunks(64) {
+        // SAFETY: a prefetch changes no memory.
+        unsafe { std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line.as_ptr(), options(nostack, readonly)) };
+    }
+}
+
+/// The positions of the set bits of `mask`, lowest first.
+#[inline(always)]
+pub fn set_bits(mut mask: u32) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let at = (mask != 0).then(|| mask.trailing_zeros() as usize);
+        mask &= mask.wrapping_sub(1);
+        at
+    })
+}
