@@ -1,0 +1,1 @@
+\echo Use "CREATE EXTENSION vector_ann" to load this file. \quit

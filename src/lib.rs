@@ -1,0 +1,22 @@
+//! The PostgreSQL side of vector_ann. Its SQL is written by hand, in `sql/`.
+
+#[macro_use]
+pub mod error;
+#[macro_use]
+pub mod fmgr;
+
+pub mod types;
+
+pgrx::pg_module_magic!(name, version);
+
+include!(concat!(env!("OUT_DIR"), "/install_script.rs"));
+
+/// The hooks that `cargo pgrx test` calls.
+#[cfg(all(test, feature = "pg_test"))]
+pub mod pg_test {
+    pub fn setup(_options: Vec<&str>) {}
+
+    pub fn postgresql_conf_options() -> Vec<&'static str> {
+        Vec::new()
+    }
+}
