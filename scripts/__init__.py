@@ -1,0 +1,1 @@
+"""Tools shared by the Makefile, the tests, the demo and the benchmark."""
