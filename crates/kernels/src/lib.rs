@@ -6,13 +6,17 @@
 #[macro_use]
 mod level;
 
+pub mod bits;
+pub mod elementwise;
 pub mod exact;
 pub mod fastscan;
+pub mod halves;
 pub mod int8;
 mod lanes;
 pub mod panel;
 pub mod product;
 pub mod rotation;
+pub mod sparse;
 #[cfg(test)]
 mod testing;
 
