@@ -1,5 +1,6 @@
 //! Reading stored values in place. Their layouts are pgvector's, so that `pg_upgrade` keeps the data.
 
+use super::output::pfree;
 use crate::fmgr::{Argument, Call};
 use half::f16;
 use pgrx::pg_sys::{self, Datum};
@@ -13,7 +14,7 @@ const _: () = assert!(cfg!(target_endian = "little"), "length words are read as 
 /// Room for a value that cannot be read where it lies. Dropping it frees any copy.
 pub struct Scratch {
     /// A value with a one-byte header is unaligned, and always fits here.
-    short: MaybeUninit<[u32; 32]>,
+    short: MaybeUninit<[u64; 17]>,
     detoasted: *mut u8,
 }
 
@@ -29,13 +30,13 @@ impl Drop for Scratch {
     fn drop(&mut self) {
         if !self.detoasted.is_null() {
             // SAFETY: `payload` allocated it, in a context that its caller keeps alive.
-            unsafe { pg_sys::pfree(self.detoasted.cast()) };
+            unsafe { pfree(self.detoasted) };
         }
     }
 }
 
 impl Scratch {
-    /// The bytes after the length word, aligned to four.
+    /// The bytes after the length word, aligned as if a four-byte one came before them.
     ///
     /// # Safety
     /// `datum` is a varlena. It and the current memory context outlive `self`, which is used once.
@@ -46,7 +47,7 @@ impl Scratch {
         unsafe {
             let first = *start;
             if first & 1 == 1 && first != 1 {
-                let (copy, len) = (self.short.as_mut_ptr().cast::<u8>(), (first >> 1) as usize - 1);
+                let (copy, len) = (self.short.as_mut_ptr().cast::<u8>().add(4), (first >> 1) as usize - 1);
                 copy.copy_from_nonoverlapping(start.add(1), len);
                 return slice::from_raw_parts(copy, len);
             }
@@ -54,9 +55,22 @@ impl Scratch {
                 start = pg_sys::pg_detoast_datum(start.cast()).cast();
                 self.detoasted = start;
             }
-            slice::from_raw_parts(start.add(4), (start.cast::<u32>().read() >> 2) as usize - 4)
+            plain_payload(start)
         }
     }
+
+    /// Gives up the detoasted copy, if one was made.
+    pub(super) fn take_copy(&mut self) -> Option<Datum> {
+        Some(std::mem::take(&mut self.detoasted)).filter(|copy| !copy.is_null()).map(Datum::from)
+    }
+}
+
+/// # Safety
+/// `start` is an uncompressed varlena with a four-byte header, and lasts for `'a`.
+#[inline(always)]
+pub(super) unsafe fn plain_payload<'a>(start: *mut u8) -> &'a [u8] {
+    // SAFETY: the caller's promise.
+    unsafe { slice::from_raw_parts(start.add(4), (start.cast::<u32>().read() >> 2) as usize - 4) }
 }
 
 /// A borrowed form of a stored value.
@@ -126,7 +140,7 @@ macro_rules! viewed_arguments {
     )*};
 }
 
-viewed_arguments!(&'a [f32], &'a [f16], Sparse<'a>, Bits<'a>);
+viewed_arguments!(&'a [f32], &'a [f16], Sparse<'a>, Bits<'a>, super::array::Array<'a>);
 
 /// Lends `read` the elements of a `vector` (`f32`) or `halfvec` (`f16`), and frees any copy afterwards.
 ///

@@ -29,9 +29,9 @@ impl Kind {
             pg_sys::getTypeInputInfo(base, &mut input, &mut parameter);
         }
         match exported_name(input)?.as_str() {
-            "vector_in" => Some(Kind::Vector),
-            "halfvec_in" => Some(Kind::Halfvec),
-            "sparsevec_in" => Some(Kind::Sparsevec),
+            "vector_input" => Some(Kind::Vector),
+            "halfvec_input" => Some(Kind::Halfvec),
+            "sparsevec_input" => Some(Kind::Sparsevec),
             _ => None,
         }
     }

@@ -1,0 +1,125 @@
+//! Distances and comparisons.
+
+use super::element::{Element, Floats};
+use super::repeated::Repeated;
+use super::{Bits, Kind, Sparse, f16};
+use std::cmp::Ordering;
+use vector_ann_kernels::sparse::Entries;
+use vector_ann_kernels::{bits, exact, sparse};
+use zerocopy::IntoBytes;
+
+trait Operand: Copy {
+    /// The distance, by whichever of the two kernels suits the type.
+    fn measure(
+        self,
+        other: Self,
+        dense: impl Fn(&[f32], &[f32]) -> f64,
+        sparse: impl Fn(Entries, Entries) -> f64,
+    ) -> f64;
+
+    /// As arrays are ordered: by the first coordinate that differs, then by dimensions.
+    fn compare(self, other: Self) -> Ordering;
+}
+
+impl<T: Element> Operand for &[T] {
+    #[inline(always)]
+    fn measure(
+        self,
+        other: Self,
+        dense: impl Fn(&[f32], &[f32]) -> f64,
+        _: impl Fn(Entries, Entries) -> f64,
+    ) -> f64 {
+        T::KIND.check_same_dimensions(self.len(), other.len());
+        dense(T::widen(self, &mut Floats::new()), T::widen(other, &mut Floats::new()))
+    }
+
+    #[inline(always)]
+    fn compare(self, other: Self) -> Ordering {
+        let blocks = self.as_chunks::<8>().0.iter().zip(other.as_chunks::<8>().0);
+        let same = 8 * blocks.take_while(|(a, b)| a.as_bytes() == b.as_bytes()).count();
+        self[same..].iter().map(|a| a.rank()).cmp(other[same..].iter().map(|b| b.rank()))
+    }
+}
+
+impl Operand for Sparse<'_> {
+    #[inline(always)]
+    fn measure(
+        self,
+        other: Self,
+        _: impl Fn(&[f32], &[f32]) -> f64,
+        sparse: impl Fn(Entries, Entries) -> f64,
+    ) -> f64 {
+        Kind::Sparsevec.check_same_dimensions(self.dimensions, other.dimensions);
+        sparse((self.indices, self.values), (other.indices, other.values))
+    }
+
+    #[inline(always)]
+    fn compare(self, other: Self) -> Ordering {
+        let (a, b) = (self.indices.iter().zip(self.values), other.indices.iter().zip(other.values));
+        let same = a.zip(b).take_while(|(a, b)| a == b).count();
+        let next = |vector: Sparse| vector.indices.get(same).map_or(usize::MAX, |index| *index as usize);
+        let first = next(self).min(next(other));
+        if first >= self.dimensions.min(other.dimensions) {
+            return self.dimensions.cmp(&other.dimensions);
+        }
+        let rank = |vector: Sparse| if next(vector) == first { vector.values[same].rank() } else { 0 };
+        rank(self).cmp(&rank(other))
+    }
+}
+
+macro_rules! operators {
+    ($($group:ident: $type:ty),*) => {$(
+        sql_functions! {
+            in $group:
+
+            fn l2_distance(a: Repeated<$type>, b: Repeated<$type>) -> f64 {
+                a.0.measure(b.0, exact::l2_squared, sparse::l2_squared).sqrt()
+            }
+            fn l2_squared_distance(a: Repeated<$type>, b: Repeated<$type>) -> f64 {
+                a.0.measure(b.0, exact::l2_squared, sparse::l2_squared)
+            }
+            fn inner_product(a: Repeated<$type>, b: Repeated<$type>) -> f64 {
+                a.0.measure(b.0, exact::dot, sparse::dot)
+            }
+            fn negative_inner_product(a: Repeated<$type>, b: Repeated<$type>) -> f64 {
+                -a.0.measure(b.0, exact::dot, sparse::dot)
+            }
+            fn cosine_distance(a: Repeated<$type>, b: Repeated<$type>) -> f64 {
+                a.0.measure(b.0, exact::cosine_distance, sparse::cosine_distance)
+            }
+            fn l1_distance(a: Repeated<$type>, b: Repeated<$type>) -> f64 {
+                a.0.measure(b.0, exact::l1, sparse::l1)
+            }
+
+            fn cmp(a: Repeated<$type>, b: Repeated<$type>) -> i32 { a.0.compare(b.0) as i32 }
+            fn lt(a: Repeated<$type>, b: Repeated<$type>) -> bool { a.0.compare(b.0).is_lt() }
+            fn le(a: Repeated<$type>, b: Repeated<$type>) -> bool { a.0.compare(b.0).is_le() }
+            fn eq(a: Repeated<$type>, b: Repeated<$type>) -> bool { a.0.compare(b.0).is_eq() }
+            fn ne(a: Repeated<$type>, b: Repeated<$type>) -> bool { a.0.compare(b.0).is_ne() }
+            fn ge(a: Repeated<$type>, b: Repeated<$type>) -> bool { a.0.compare(b.0).is_ge() }
+            fn gt(a: Repeated<$type>, b: Repeated<$type>) -> bool { a.0.compare(b.0).is_gt() }
+        }
+    )*};
+}
+
+operators!(vector: &[f32], halfvec: &[f16], sparsevec: Sparse);
+
+dense_functions! {
+    /// The angle between unit vectors, in half turns.
+    fn spherical_distance(a: Repeated<&[T]>, b: Repeated<&[T]>) -> f64 {
+        a.0.measure(b.0, exact::dot, sparse::dot).clamp(-1.0, 1.0).acos() / std::f64::consts::PI
+    }
+}
+
+sql_functions! {
+    in bit:
+
+    fn hamming_distance(a: Repeated<Bits>, b: Repeated<Bits>) -> f64 {
+        Kind::Bit.check_same_dimensions(a.0.len, b.0.len);
+        bits::hamming(a.0.bytes, b.0.bytes)
+    }
+    fn jaccard_distance(a: Repeated<Bits>, b: Repeated<Bits>) -> f64 {
+        Kind::Bit.check_same_dimensions(a.0.len, b.0.len);
+        bits::jaccard(a.0.bytes, b.0.bytes)
+    }
+}

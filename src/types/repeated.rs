@@ -1,0 +1,73 @@
+//! Fetches an out-of-line operand once when row after row has the same one, as in
+//! `ORDER BY embedding <-> (SELECT embedding FROM items WHERE id = 1)`.
+
+use super::datum::{Scratch, View, plain_payload};
+use crate::fmgr::{Argument, Call};
+use pgrx::pg_sys::{self, NodeTag};
+use std::ptr::null_mut;
+
+/// One of the first two arguments, of a function that leaves `fn_extra` alone.
+pub struct Repeated<V>(pub V);
+
+/// The first two bytes of a pointer into a TOAST table.
+const ON_DISK: [u8; 2] = [1, pg_sys::vartag_external::VARTAG_ONDISK as u8];
+
+struct Last {
+    /// The value's table, identifier and sizes. A stored value never changes, and its identifier is
+    /// not given out again before 2³² others.
+    pointer: [u8; 16],
+    /// Null until the pointer has come twice running.
+    copy: *mut u8,
+}
+
+impl<'a, V: View<'a>> Argument<'a> for Repeated<V> {
+    #[inline(always)]
+    unsafe fn read(call: Call, at: usize, scratch: &'a mut Scratch) -> Self {
+        // SAFETY: the caller's promise; a varlena that begins with 1 has a second byte.
+        Repeated(V::of(unsafe {
+            let datum = call.argument(at).value;
+            let start = datum.cast_mut_ptr::<u8>();
+            let on_disk = *start == ON_DISK[0] && *start.add(1) == ON_DISK[1];
+            match if on_disk { remembered(call, at, start) } else { None } {
+                Some(copy) => plain_payload(copy),
+                None => scratch.payload(datum),
+            }
+        }))
+    }
+}
+
+/// # Safety
+/// `start` is argument `at` of the call in progress, and points into a TOAST table.
+#[inline(never)]
+unsafe fn remembered(call: Call, at: usize, start: *mut u8) -> Option<*mut u8> {
+    // SAFETY: `fn_extra` is null or was set here, and lasts as long as `fn_mcxt`.
+    unsafe {
+        let function = (*call.0).flinfo.as_mut()?;
+        // An expression's state ends with its transaction; an index's or a type's lasts the session.
+        if !matches!(function.fn_expr.as_ref()?.type_, NodeTag::T_OpExpr | NodeTag::T_FuncExpr) {
+            return None;
+        }
+        if function.fn_extra.is_null() {
+            function.fn_extra = pg_sys::MemoryContextAllocZero(function.fn_mcxt, size_of::<[Last; 2]>());
+        }
+        let last = &mut (*function.fn_extra.cast::<[Last; 2]>())[at];
+        let pointer = start.add(2).cast::<[u8; 16]>().read();
+        if pointer != last.pointer {
+            let stale = std::mem::replace(last, Last { pointer, copy: null_mut() }).copy;
+            if !stale.is_null() {
+                pg_sys::pfree(stale.cast());
+            }
+            return None;
+        }
+        if last.copy.is_null() {
+            let mut scratch = Scratch::default();
+            let payload = scratch.payload(start.into());
+            let size = 4 + payload.len();
+            let copy = pg_sys::MemoryContextAlloc(function.fn_mcxt, size).cast::<u8>();
+            copy.cast::<u32>().write((size as u32) << 2);
+            copy.add(4).copy_from_nonoverlapping(payload.as_ptr(), payload.len());
+            last.copy = copy;
+        }
+        Some(last.copy)
+    }
+}

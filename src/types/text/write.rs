@@ -1,0 +1,97 @@
+//! Numbers are written exactly as PostgreSQL writes a `real`: the shortest text that reads back the same.
+
+use crate::types::Sparse;
+use crate::types::element::{Element, Floats};
+use crate::types::output::Output;
+use std::ffi::c_int;
+
+/// The longest `real`, and a separator.
+const FLOAT_ROOM: usize = 16;
+/// The longest index, and a separator.
+const INDEX_ROOM: usize = 11;
+
+// They raise no error, so they need no guard. They may write past the length that they return.
+unsafe extern "C" {
+    fn float_to_shortest_decimal_bufn(value: f32, text: *mut u8) -> c_int;
+    fn pg_ultoa_n(value: u32, text: *mut u8) -> c_int;
+}
+
+struct Writer<'a> {
+    text: &'a mut [u8],
+    len: usize,
+}
+
+impl Writer<'_> {
+    #[inline(always)]
+    fn byte(&mut self, byte: u8) {
+        self.text[self.len] = byte;
+        self.len += 1;
+    }
+
+    #[inline(always)]
+    fn integer(&mut self, value: u32) {
+        let room = &mut self.text[self.len..][..INDEX_ROOM];
+        // SAFETY: there is room for any 32-bit number.
+        self.len += unsafe { pg_ultoa_n(value, room.as_mut_ptr()) } as usize;
+    }
+
+    #[inline(always)]
+    fn float(&mut self, value: f32) {
+        let room = &mut self.text[self.len..][..FLOAT_ROOM];
+        // Fractions that need no exponent come out the same from a faster library.
+        if (1e-4..1e6).contains(&value.abs()) && value as i32 as f32 != value {
+            let mut buffer = zmij::Buffer::new();
+            let digits = buffer.format_finite(value).as_bytes();
+            room[..digits.len()].copy_from_slice(digits);
+            self.len += digits.len();
+        } else {
+            // SAFETY: there is room for any `real`.
+            self.len += unsafe { float_to_shortest_decimal_bufn(value, room.as_mut_ptr()) } as usize;
+        }
+    }
+}
+
+pub fn float_text(value: f32) -> String {
+    let mut writer = Writer { text: &mut [0; FLOAT_ROOM], len: 0 };
+    writer.float(value);
+    String::from_utf8_lossy(&writer.text[..writer.len]).into_owned()
+}
+
+fn dense_text(values: &[f32]) -> Output {
+    let mut output = Output::cstring(2 + FLOAT_ROOM * values.len());
+    let mut writer = Writer { text: output.body(), len: 0 };
+    for (at, value) in values.iter().enumerate() {
+        writer.byte(if at == 0 { b'[' } else { b',' });
+        writer.float(*value);
+    }
+    writer.byte(b']');
+    writer.byte(0);
+    output
+}
+
+dense_functions! {
+    fn output(elements: &[T]) -> Output {
+        dense_text(T::widen(elements, &mut Floats::new()))
+    }
+}
+
+sql_functions! {
+    fn sparsevec_output(vector: Sparse) -> Output {
+        let mut output = Output::cstring(3 + INDEX_ROOM + (INDEX_ROOM + FLOAT_ROOM) * vector.values.len());
+        let mut writer = Writer { text: output.body(), len: 0 };
+        writer.byte(b'{');
+        for (at, (index, value)) in vector.indices.iter().zip(vector.values).enumerate() {
+            if at > 0 {
+                writer.byte(b',');
+            }
+            writer.integer(index + 1);
+            writer.byte(b':');
+            writer.float(*value);
+        }
+        writer.byte(b'}');
+        writer.byte(b'/');
+        writer.integer(vector.dimensions as u32);
+        writer.byte(0);
+        output
+    }
+}
