@@ -1,0 +1,1 @@
+"""Measures vector_ann beside its peers: `python -m bench --help`."""

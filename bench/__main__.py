@@ -1,0 +1,112 @@
+"""Measures vector_ann beside pgvector and Faiss, on a throwaway cluster of $PG_CONFIG."""
+
+import argparse
+import sys
+from collections.abc import Iterable, Iterator
+
+from bench.client import value
+from bench.datasets import Dataset, data_folder, open_dataset
+from bench.engines import OURS, PEERS, engine
+from bench.measure import Trial
+from bench.report import Figure, number, table
+from bench.sources import SOURCES
+from scripts.cluster import Cluster, connect
+from scripts.installation import Installation
+
+PARTS = ("search", "join", "filters", "writes")
+QUICK = "text-384:30000"
+LEAST_ROWS = 2000
+SCHEMA = "vector_ann_bench"
+
+
+def set_argument(text: str) -> tuple[str, int | None]:
+    name, _, rows = text.partition(":")
+    if name not in SOURCES and not (data_folder() / name / "metric").exists():
+        raise argparse.ArgumentTypeError(f"{name} is none of {', '.join(SOURCES)}")
+    if rows and not (rows.isdigit() and int(rows) >= LEAST_ROWS):
+        raise argparse.ArgumentTypeError(f"the rows must be a number, {LEAST_ROWS} or more")
+    return name, int(rows) if rows else None
+
+
+def peer_argument(text: str) -> tuple[str, str]:
+    name, _, dsn = text.partition("=")
+    if name not in PEERS or not dsn:
+        raise argparse.ArgumentTypeError(f"expected NAME=DSN, with one of {', '.join(PEERS)}")
+    return name, dsn
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m bench", description=__doc__)
+    add = parser.add_argument
+    add("sets", nargs="*", type=set_argument, default=[set_argument(QUICK)], metavar="SET[:ROWS]",
+        help=f"{', '.join(SOURCES)}, or your own in $ANN_DATA (default {QUICK})")  # fmt: skip
+    add("--parts", nargs="+", choices=PARTS, default=PARTS)
+    add("--indexes", nargs="+", choices=OURS, default=OURS)
+    add("--peer", action="append", type=peer_argument, default=[], metavar="NAME=DSN",
+        help=f"a database that has this peer, one of {', '.join(PEERS)}; "
+        f"the schema {SCHEMA} is made there and dropped")  # fmt: skip
+    add("--threads", type=int, default=2, help="for builds, joins and Faiss (default 2)")
+    return parser.parse_args()
+
+
+def measure(name: str, dsn: str, data: Dataset, options: argparse.Namespace) -> Iterator[Figure]:
+    with connect(dsn) as db:
+        db.execute(f"CREATE SCHEMA {SCHEMA}")
+        try:
+            path = value(db, "SHOW search_path")
+            db.execute(f"SET search_path = {SCHEMA}, {path}; SET maintenance_work_mem = '4GB'")
+            for workers in ("max_parallel_maintenance_workers", "max_parallel_workers_per_gather"):
+                db.execute(f"SET {workers} = {options.threads - 1}")
+            trial = Trial(db, data, engine(name, data, options.threads), name in OURS)
+            yield from trial.run(options.parts)
+        finally:
+            db.execute(f"DROP SCHEMA {SCHEMA} CASCADE")
+
+
+def followed(name: str, figures: Iterable[Figure]) -> Iterator[Figure]:
+    for figure in figures:
+        print(f"  {name}: {figure.name}: {number(figure.value)}", file=sys.stderr)
+        yield figure
+
+
+def compare(data: Dataset, options: argparse.Namespace) -> str:
+    everything_cached = f"{512 + 3 * data.base.nbytes // 2**20}MB"
+    with Cluster({"shared_buffers": everything_cached, "max_wal_size": "16GB"}) as cluster:
+        ours = cluster.create_database("ours", "vector_ann")
+        dsns = dict.fromkeys(options.indexes, ours) | dict(options.peer)
+        if "pgvector" not in dsns and Installation().has_pgvector:
+            dsns["pgvector"] = cluster.create_database("pgvector", "vector")
+        runs = {name: measure(name, dsn, data, options) for name, dsn in dsns.items()}
+        if "join" in options.parts:
+            from bench.faiss_join import faiss_join
+
+            runs["Faiss"] = faiss_join(data, options.threads)
+        results = {name: list(followed(name, run)) for name, run in runs.items()}
+        versions = "; ".join(describe(dsn) for dsn in dict.fromkeys(dsns.values()))
+        with connect(ours) as db:
+            simd = value(db, "SELECT vector_ann_simd()")
+    missing = "" if "pgvector" in dsns else " This installation has no pgvector."
+    return (
+        f"\n## {data.name}: {len(data.base):,} rows, {data.metric}\n\n{table(results, OURS)}\n\n"
+        f"In brackets: times better than the best peer. {options.threads} threads, {simd}.\n"
+        f"{versions}.{missing}"
+    )
+
+
+def describe(dsn: str) -> str:
+    with connect(dsn) as db:
+        return value(
+            db,
+            "SELECT string_agg(extname || ' ' || extversion, ', ') || ' on PostgreSQL ' "
+            "|| current_setting('server_version') FROM pg_extension WHERE extname <> 'plpgsql'",
+        )
+
+
+def main() -> None:
+    options = arguments()
+    for name, rows in options.sets:
+        print(compare(open_dataset(name).first(rows), options), flush=True)
+
+
+if __name__ == "__main__":
+    main()

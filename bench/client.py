@@ -1,0 +1,63 @@
+"""A plain client that treats every engine alike: binary COPY and timed statements."""
+
+import struct
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from bench.datasets import TAGS
+from bench.sources import Array
+from scripts.cluster import Connection
+
+T = TypeVar("T")
+
+
+def wire(vector: Array) -> bytes:
+    """A vector in PostgreSQL's binary format."""
+    return struct.pack(">hh", len(vector), 0) + vector.astype(">f4").tobytes()
+
+
+def load(db: Connection, table: str, vectors: Array) -> None:
+    """Makes a table of rows (id, tag, v), in place of any of that name."""
+    db.execute(f"DROP TABLE IF EXISTS {table}")
+    columns = f"id int, tag int, v vector({vectors.shape[1]})"
+    db.execute(f"CREATE TABLE {table} ({columns}) WITH (autovacuum_enabled = off)")
+    with db.cursor().copy(f"COPY {table} FROM STDIN (FORMAT binary)") as copy:
+        copy.set_types(["int4", "int4", "bytea"])
+        for at, vector in enumerate(np.asarray(vectors)):
+            copy.write_row((at, at % TAGS, wire(vector)))
+    db.execute(f"VACUUM ANALYZE {table}")
+
+
+def timed(run: Callable[[], T], rounds: int = 1) -> tuple[float, T]:
+    """The least seconds of some rounds, and the last result."""
+    best = float("inf")
+    for _ in range(rounds):
+        start = time.perf_counter()
+        result = run()
+        best = min(best, time.perf_counter() - start)
+    return best, result
+
+
+def run_prepared(
+    db: Connection, statement: str, vectors: Array, rounds: int = 2
+) -> tuple[float, list[list[int]]]:
+    """Runs the statement with each vector as $1, straight on libpq: runs a second, and the ids."""
+    pq, name = db.pgconn, uuid.uuid4().hex.encode()
+    parameters = [[wire(vector)] for vector in vectors]
+    prepared = pq.prepare(name, statement.encode())
+    seconds, results = timed(lambda: [pq.exec_prepared(name, p, [1]) for p in parameters], rounds)
+    for result in (prepared, *results):
+        if result.error_message:
+            raise RuntimeError(f"{statement}\n{result.error_message.decode()}")
+    ids = [[int(r.get_value(row, 0) or b"") for row in range(r.ntuples)] for r in results]
+    return len(vectors) / seconds, ids
+
+
+def value(db: Connection, query: str, parameters: Sequence[object] | None = None) -> str:
+    """The query's one value, as text."""
+    [(only,)] = db.execute(query, parameters)
+    return str(only)
