@@ -1,31 +1,164 @@
 # docs/development.md describes each target.
 
 PG_CONFIG ?= pg_config
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/vector_ann
 CARGO_TARGET_DIR ?= target
+ANN_DATA ?= $(CACHE)/data
+PACKAGE_DIR ?= build/packages
+export PG_CONFIG ANN_DATA DESTDIR
+MAKEFLAGS += --no-print-directory
 
-pg = $(shell $(PG_CONFIG) --$(1))
-major := $(shell $(PG_CONFIG) --version 2>/dev/null | sed -E 's/^[^0-9]*([0-9]+).*/\1/')
+pg = $(shell '$(PG_CONFIG)' --$(1) 2>/dev/null)
+
+# The benchmark wants pgvector: where the default installation has none, conda-forge's serves.
+ifeq ($(filter bench,$(MAKECMDGOALS)) $(origin PG_CONFIG),bench file)
+PG ?= $(if $(wildcard $(call pg,pkglibdir)/vector.so),,$(if $(shell command -v micromamba),18))
+endif
+
+# PG=18 takes that version of PostgreSQL from conda-forge.
+ifneq ($(PG),)
+conda_pg_config := $(CACHE)/pg$(PG)/bin/pg_config
+PG_CONFIG := $(conda_pg_config)
+endif
+
+major := $(shell echo '$(call pg,version)' | sed -E 's/^[^0-9]*([0-9]*).*/\1/')
 version := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" vector_ann.control)
-library := build/pg$(major)/vector_ann.so
-extension_dir = $(DESTDIR)$(call pg,sharedir)/extension
+pgrx_version := $(shell sed -n 's/^pgrx = .*"=\([0-9.]*\)".*/\1/p' Cargo.toml)
 
-features = --no-default-features --features pg$(major)
-includes = -I$(call pg,includedir) -idirafter $(CURDIR)/scripts/include
-cargo = PGRX_PG_CONFIG_PATH='$(PG_CONFIG)' CFLAGS="$${CFLAGS:-$(includes)}" \
-	BINDGEN_EXTRA_CLANG_ARGS="$${BINDGEN_EXTRA_CLANG_ARGS:-$(includes)}" cargo
+.PHONY: all install install-as-vector package clean setup test test-core test-server test-arm64 \
+	test-no-avx lint lint-extension demo bench \
+	run-clippy run-pgrx-tests run-pytest run-demo run-bench
+.NOTPARALLEL:
+.DELETE_ON_ERROR:
 
-.PHONY: all install
+# --- Build and install ---
 
-all: $(library)
+out := build/pg$(major)
+copied := vector_ann.control LICENSE scripts/install $(wildcard sql/vector_ann--*--*.sql)
+rust := Cargo.toml Cargo.lock build.rs $(shell find src crates -name '*.rs' -o -name Cargo.toml)
+includedir := $(call pg,includedir)
+includes := -I'$(includedir)' -idirafter '$(CURDIR)/scripts/include'
+c_flags := CC_SHELL_ESCAPED_FLAGS=1 CFLAGS="$(includes) $$CFLAGS" \
+	BINDGEN_EXTRA_CLANG_ARGS="$(includes) $$BINDGEN_EXTRA_CLANG_ARGS"
 
-# A file target, so that `make && sudo make install` needs no Rust under root.
-$(library): Cargo.toml Cargo.lock build.rs $(shell find src crates -name '*.rs' -o -name Cargo.toml)
-	$(cargo) build --release --lib $(features)
+# Real files, so that `make && sudo make install` needs no Rust under root.
+all: $(out)/vector_ann.so $(out)/vector_ann--$(version).sql
+
+$(out)/vector_ann.so: $(rust)
+	$(if $(major),,$(error $(PG_CONFIG) does not run: set PG_CONFIG, or run `make setup`))
+	$(c_flags) PGRX_PG_CONFIG_PATH='$(PG_CONFIG)' \
+		cargo build --release --lib --no-default-features --features pg$(major)
 	install -D $(CARGO_TARGET_DIR)/release/libvector_ann.so $@
 
-install: $(library)
-	install -D -m 755 $(library) '$(DESTDIR)$(call pg,pkglibdir)/vector_ann.so'
-	install -d '$(extension_dir)'
-	install -m 644 vector_ann.control $(wildcard sql/vector_ann--*--*.sql) '$(extension_dir)'
-	cat $(sort $(wildcard sql/[0-9][0-9]_*.sql)) \
-		| install -m 644 /dev/stdin '$(extension_dir)/vector_ann--$(version).sql'
+$(out)/vector_ann--$(version).sql: sql $(wildcard sql/*.sql) $(copied)
+	mkdir -p $(out) && rm -f $(out)/*.sql && cp $(copied) $(out)
+	cat $(sort $(wildcard sql/[0-9][0-9]_*.sql)) > $@
+
+install: all
+	$(out)/install
+
+install-as-vector: all
+	$(out)/install --as-vector
+
+package: all
+	scripts/package $(out) $(version) $(major) $(PACKAGE_DIR)
+
+clean:
+	rm -rf build $(CARGO_TARGET_DIR)
+
+# --- Set-up ---
+
+python := build/venv/bin/python
+pgrx_root := $(CACHE)/cargo-pgrx-$(pgrx_version)
+arm64_rustc := $(CACHE)/rust-1.94.0/bin/rustc
+
+setup: $(conda_pg_config)
+	@scripts/setup
+
+$(CACHE)/pg%/bin/pg_config:
+	micromamba create -yq -p '$(CACHE)/pg$*' -c conda-forge postgresql=$* pgvector
+
+# A whole toolchain, because a standard library fits only the compiler that built it.
+$(CACHE)/rust-%/bin/rustc:
+	micromamba create -yq -p '$(CACHE)/rust-$*' -c conda-forge --no-deps rust=$* \
+		rust-std-x86_64-unknown-linux-gnu=$* rust-std-aarch64-unknown-linux-gnu=$*
+
+build/venv/%.installed: pyproject.toml
+	python3 -m venv build/venv
+	$(python) -m pip install -q 'pip>=25.1'
+	$(python) -m pip install -q --group $*
+	@touch $@
+
+# Runs targets on a temporary copy of the installation, so that the original stays as it is.
+privately = copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && trap 'exit 130' INT TERM && \
+	pg_config=$$(python3 -m scripts.installation "$$PG_CONFIG" "$$copy") && \
+	$(MAKE) PG_CONFIG="$$pg_config" includedir='$(includedir)' DESTDIR= $(1)
+
+# --- Checks, demo and benchmark ---
+
+core := --workspace --exclude vector_ann
+kernels := --package vector_ann_kernels --lib
+
+test: test-core test-server
+
+test-core: setup
+	cargo test $(core)
+
+test-server: setup build/venv/test.installed
+	@PATH="$(pgrx_root)/bin:$$PATH" cargo-pgrx --version 2>/dev/null | grep -qw '$(pgrx_version)' || \
+		CARGO_PROFILE_DEV_DEBUG=false cargo install cargo-pgrx --version $(pgrx_version) \
+		--locked --debug --no-default-features --root '$(pgrx_root)'
+	@$(MAKE) all
+	@$(call privately,run-pgrx-tests install run-pytest)
+
+test-arm64: setup $(arm64_rustc)
+	scripts/setup qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+	RUSTC='$(arm64_rustc)' CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \
+	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER='qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu' \
+		cargo test $(kernels) --target aarch64-unknown-linux-gnu
+
+test-no-avx: setup
+	scripts/setup qemu-user
+	CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER='qemu-x86_64 -cpu Nehalem' cargo test $(kernels)
+
+lint: setup build/venv/lint.installed lint-extension
+	cargo clippy $(core) --all-targets -- -D warnings
+	cargo fmt --all --check
+	$(python) -m ruff format --check
+	$(python) -m ruff check
+	$(python) -m mypy
+
+lint-extension: setup
+	@$(call privately,run-clippy)
+
+demo: setup build/venv/demo.installed
+	@$(MAKE) all
+	@$(call privately,install run-demo)
+
+bench: setup build/venv/bench.installed
+	@$(MAKE) all
+	@$(call privately,install run-bench)
+
+# --- Steps that run on the copy ---
+
+# Cargo rebuilds the bindings when these variables change, so pg_config is found through PATH.
+# The workaround that is turned off would compile every dependency a second time.
+debug_env := $(c_flags) PATH="$(call pg,bindir):$(pgrx_root)/bin:$$PATH" \
+	PGRX_PG_CONFIG_PATH=pg_config CARGO_PGRX_DISABLE_GC_SECTIONS_WORKAROUND=1
+debug_features := --no-default-features --features 'pg$(major) pg_test'
+
+run-clippy:
+	$(debug_env) cargo clippy --all-targets $(debug_features) -- -D warnings
+
+run-pgrx-tests:
+	@rm -rf $(CARGO_TARGET_DIR)/debug/vector_ann-pg$(major)
+	$(debug_env) scripts/test-pgrx pg$(major) $(debug_features)
+
+run-pytest:
+	$(python) -m pytest $(PYTEST_ARGS)
+
+run-demo:
+	@$(python) -m scripts.demo
+
+run-bench:
+	@$(python) -m bench $(SETS) $(BENCH_ARGS)

@@ -123,7 +123,9 @@ class Cluster:
         self.start()
 
     def dsn(self, database: str = "postgres") -> str:
-        return make_conninfo(host=str(self.folder), port=PORT, user="postgres", dbname=database)
+        # The empty hostaddr outranks $PGHOSTADDR, which would lead to another server.
+        address = {"host": str(self.folder), "hostaddr": "", "port": str(PORT)}
+        return make_conninfo(user="postgres", dbname=database, **address)
 
     def connect(self, database: str = "postgres", **options: Any) -> Connection:
         return connect(self.dsn(database), **options)

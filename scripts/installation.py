@@ -43,6 +43,7 @@ class Installation:
         for program in (found for pattern in PROGRAMS for found in bindir.glob(pattern)):
             shutil.copy(program, moved(program))
             if (bindir.parent / "conda-meta").is_dir():
+                moved(bindir.parent / "conda-meta").mkdir(exist_ok=True)  # for copies of the copy
                 _move_conda_prefix(moved(program), bindir.parent, moved(bindir.parent))
         headers = self.folder("includedir-server")
         if not moved(headers).exists():
