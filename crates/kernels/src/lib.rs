@@ -16,6 +16,7 @@ mod lanes;
 pub mod panel;
 pub mod product;
 pub mod rotation;
+pub mod select;
 pub mod sparse;
 #[cfg(test)]
 mod testing;

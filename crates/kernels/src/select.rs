@@ -1,0 +1,106 @@
+//! Hands out the smallest of many scores, in order, without sorting the rest.
+
+use std::cmp::Reverse;
+use std::collections::binary_heap::PeekMut;
+use std::collections::{BinaryHeap, TryReserveError};
+
+pub const GROUP: usize = 32;
+const TAKEN: i32 = i32::MAX;
+
+/// Scores arrive in groups of [`GROUP`] and are numbered in the order of arrival. NaN is never handed out.
+#[derive(Default)]
+pub struct Smallest {
+    /// Each score as an integer that sorts alike, with its place in the group in the low bits.
+    keys: Vec<[i32; GROUP]>,
+    /// Each group's least key above its number.
+    minima: BinaryHeap<Reverse<i64>>,
+}
+
+impl Smallest {
+    pub fn with_capacity(groups: usize) -> Smallest {
+        Smallest { keys: Vec::with_capacity(groups), minima: BinaryHeap::with_capacity(groups) }
+    }
+
+    pub fn try_reserve(&mut self, groups: usize) -> Result<(), TryReserveError> {
+        self.keys.try_reserve(groups)?;
+        self.minima.try_reserve(groups)
+    }
+
+    /// Adds `scores`, each raised by `offset`.
+    pub fn push(&mut self, scores: &[f32; GROUP], offset: f32) {
+        let group = self.keys.len();
+        let least = push_keys(scores, offset, &mut self.keys);
+        if least != TAKEN {
+            self.minima.push(Reverse((least as i64) << 32 | group as i64));
+        }
+    }
+
+    /// The least score left, rounded down in its last five bits.
+    pub fn peek(&self) -> Option<f32> {
+        let key = (self.minima.peek()?.0 >> 32) as i32 & !(GROUP as i32 - 1);
+        Some(f32::from_bits(sortable(key) as u32))
+    }
+
+    /// The number of the least score left.
+    pub fn pop(&mut self) -> Option<usize> {
+        let mut top = self.minima.peek_mut()?;
+        let (group, place) = (top.0 as u32 as usize, (top.0 >> 32) as usize % GROUP);
+        match take(&mut self.keys[group], place as u32) {
+            TAKEN => drop(PeekMut::pop(top)),
+            least => top.0 = (least as i64) << 32 | group as i64,
+        }
+        Some(group * GROUP + place)
+    }
+}
+
+/// Turns a float's bits into an integer of the same order, and back.
+#[inline(always)]
+pub fn sortable(bits: i32) -> i32 {
+    bits ^ ((bits >> 31) as u32 >> 1) as i32
+}
+
+dispatch! {
+    fn push_keys(scores: &[f32; GROUP], offset: f32, keys: &mut Vec<[i32; GROUP]>) -> i32 {
+        let (mut group, mut least) = ([0; GROUP], TAKEN);
+        for (place, (key, score)) in group.iter_mut().zip(scores).enumerate() {
+            let score = score + offset;
+            let placed = sortable(score.to_bits() as i32) & !(GROUP as i32 - 1) | place as i32;
+            *key = if score.is_nan() { TAKEN } else { placed };
+            least = least.min(*key);
+        }
+        keys.push(group);
+        least
+    }
+}
+
+dispatch! {
+    fn take(keys: &mut [i32; GROUP], taken: u32) -> i32 {
+        let mut least = TAKEN;
+        for (place, key) in keys.iter_mut().enumerate() {
+            *key = if place as u32 == taken { TAKEN } else { *key };
+            least = least.min(*key);
+        }
+        least
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{floats, on_every_level};
+
+    #[test]
+    fn hands_out_every_number_in_order() {
+        let mut scores = floats(1, 5 * GROUP);
+        scores[GROUP..2 * GROUP + 3].fill(f32::NAN);
+        let order = on_every_level(|| {
+            let mut smallest = Smallest::default();
+            scores.as_chunks().0.iter().for_each(|group| smallest.push(group, 0.25));
+            std::iter::from_fn(|| smallest.peek().zip(smallest.pop())).collect::<Vec<_>>()
+        });
+        let mut expected: Vec<usize> = (0..scores.len()).filter(|at| !scores[*at].is_nan()).collect();
+        expected.sort_by(|a, b| scores[*a].total_cmp(&scores[*b]));
+        assert!(order.iter().map(|(_, at)| *at).eq(expected));
+        assert!(order.iter().all(|(score, at)| (0.0..1e-5).contains(&(scores[*at] + 0.25 - score))));
+    }
+}

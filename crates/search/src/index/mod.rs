@@ -1,0 +1,234 @@
+//! What every index method shares: the first page, the rows that have no code, and the order of results.
+
+mod build;
+mod method;
+mod rank;
+mod sweep;
+
+pub use build::Builder;
+pub use method::{Candidates, Effort, Facts, Method, MethodId, Options, Want};
+pub use rank::{Found, Halt, Nearest, Ranker, Request, Verifier};
+pub use sweep::Sweep;
+
+use crate::codec::{Codec, Frame, Metric, Uncoded};
+use crate::job::Job;
+use crate::rows::Row;
+use crate::spool::Spool;
+use crate::store::allocator::{self, Usage};
+use crate::store::chain::{Chain, Mark};
+use crate::store::records::{Reaper, Tally};
+use crate::store::{self, Block, Extent, Page, Store, Writers, fixed};
+use crate::{Error, Result, Tid};
+use serde::{Deserialize, Serialize};
+use std::rc::Rc;
+
+pub const FORMAT_VERSION: u32 = 1;
+pub const MAX_DIMENSIONS: usize = 16_000;
+
+/// The first page. Its `Page::extra[0]` is the format version.
+#[derive(Clone, Serialize, Deserialize)]
+struct Meta {
+    method: MethodId,
+    metric: Metric,
+    options: Options,
+    /// A [`Frame`]. There is none until the index has seen a vector.
+    frame: Option<Extent>,
+}
+
+impl Meta {
+    fn read(store: &dyn Store) -> Result<Meta> {
+        let meta = store.read(fixed::META, fixed::tag(fixed::META), |page| match page.extra[0] {
+            FORMAT_VERSION => store::decode(fixed::META, page.bytes()),
+            other => Err(Error::Version(other)),
+        });
+        meta.map_err(|error| if matches!(error, Error::Reused(_)) { Error::Foreign } else { error })
+    }
+
+    fn write(&self, store: &dyn Store) {
+        let mut page = Page::new(fixed::tag(fixed::META), &store::encode(self));
+        page.extra[0] = FORMAT_VERSION;
+        store.put(fixed::META, &page);
+    }
+}
+
+/// The rows that have no code, by the reason.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Bag {
+    Null,
+    Uncoded(Uncoded),
+}
+
+impl Bag {
+    pub const ALL: [Bag; 3] = [Bag::Null, Bag::Uncoded(Uncoded::Zero), Bag::Uncoded(Uncoded::Remote)];
+
+    fn chain(self) -> Chain {
+        let head = match self {
+            Bag::Null => fixed::NULL_ROWS,
+            Bag::Uncoded(Uncoded::Zero) => fixed::ZERO_ROWS,
+            Bag::Uncoded(Uncoded::Remote) => fixed::REMOTE_ROWS,
+        };
+        Chain { head, tag: fixed::tag(head), stride: Tid::BYTES }
+    }
+}
+
+pub struct Index {
+    store: Rc<dyn Store>,
+    meta: Meta,
+    codec: Option<Codec>,
+}
+
+impl Index {
+    pub fn open(store: Rc<dyn Store>) -> Result<Index> {
+        let meta = Meta::read(&*store)?;
+        let read_codec = |extent: Extent| {
+            let frame: Frame = store::decode(extent.first, &extent.read(&*store, 0..extent.len)?)?;
+            match frame.centre.len() {
+                1..=MAX_DIMENSIONS => Ok(Codec::new(meta.metric, frame)),
+                _ => Err(Error::Damaged(extent.first, "its number of dimensions is out of range")),
+            }
+        };
+        Ok(Index { codec: meta.frame.map(read_codec).transpose()?, meta, store })
+    }
+
+    pub fn store(&self) -> &dyn Store {
+        &*self.store
+    }
+
+    pub fn method_id(&self) -> MethodId {
+        self.meta.method
+    }
+
+    pub fn metric(&self) -> Metric {
+        self.meta.metric
+    }
+
+    /// `None` while the index has never held a vector.
+    pub fn codec(&self) -> Option<&Codec> {
+        self.codec.as_ref()
+    }
+
+    fn method(&self) -> &'static dyn Method {
+        self.meta.method.method()
+    }
+
+    /// Lets the method write its first pages. The first page makes them count, so it is written last.
+    fn start(&mut self, codec: Codec, rows: Spool, job: &Job) -> Result<()> {
+        self.method().build(self.store(), &codec, rows, &self.meta.options, job)?;
+        self.meta.frame = Some(Extent::write(self.store(), &store::encode(&codec.frame))?);
+        self.meta.write(self.store());
+        self.codec = Some(codec);
+        Ok(())
+    }
+
+    pub fn insert(&mut self, tid: Tid, vector: Option<&[f32]>) -> Result<()> {
+        let store = self.store.clone();
+        if let (None, Some(vector)) = (&self.codec, vector) {
+            let _alone = store.writers(Writers::Exclusive);
+            *self = Index::open(store.clone())?;
+            if self.codec.is_none() {
+                let codec = Codec::fit(self.metric(), vector.len(), vector);
+                self.start(codec.clone(), Spool::new(&(), codec.stride(), 0), &Job::small())?;
+            }
+        }
+        let _inserting = store.writers(Writers::Shared);
+        let Some((codec, vector)) = self.codec.as_ref().zip(vector) else {
+            return Bag::Null.chain().append(&*store, &tid.to_bytes());
+        };
+        codec.check(vector)?;
+        let (mut point, mut record) = (Vec::with_capacity(codec.width()), vec![0; codec.stride()]);
+        if let Err(reason) = codec.place(vector, &mut point) {
+            return Bag::Uncoded(reason).chain().append(&*store, &tid.to_bytes());
+        }
+        Row::encode(tid, &point, &mut record);
+        self.method().insert(&*store, codec, &record)
+    }
+
+    pub fn bag(&self, bag: Bag) -> Result<Vec<Tid>> {
+        let mut tids = Vec::new();
+        bag.chain().read(self.store(), Mark::default(), &mut |records| {
+            tids.try_reserve(records.len() / Tid::BYTES)?;
+            tids.extend(records.chunks_exact(Tid::BYTES).map(Tid::read).filter(|tid| *tid != Tid::DEAD));
+            Ok(())
+        })?;
+        Ok(tids)
+    }
+
+    /// Shows `visit` every row that has a code. After [`Error::Reused`] it has seen only some.
+    pub fn for_each_row(&self, visit: &mut dyn FnMut(Row) -> Result<()>) -> Result<()> {
+        self.codec.iter().try_for_each(|codec| self.method().for_each_row(self.store(), codec, visit))
+    }
+
+    /// Removes the rows that `is_dead` names. Only one VACUUM runs at a time.
+    pub fn delete(&self, is_dead: &mut dyn FnMut(Tid) -> bool, job: &Job) -> Result<Tally> {
+        let mut reaper = Reaper { is_dead, tally: Tally::default() };
+        for chain in Bag::ALL.map(Bag::chain) {
+            if reaper.reap(self.store(), chain.pages(self.store())?.0, chain.tag, chain.stride)? > 0 {
+                chain.compact(self.store())?;
+            }
+        }
+        if let Some(codec) = &self.codec {
+            self.method().delete(self.store(), codec, &mut reaper, job)?;
+        }
+        Ok(reaper.tally)
+    }
+
+    /// VACUUM's last step: takes back lost pages and lets the method reorganize itself.
+    pub fn maintain(&self, job: &Job) -> Result<()> {
+        // Opened again inside, since a first insert may have started the index since this was opened.
+        allocator::reclaim(self.store(), |mark| Index::open(self.store.clone())?.mark_pages(mark))?;
+        self.codec
+            .iter()
+            .try_for_each(|codec| self.method().maintain(self.store(), codec, &self.meta.options, job))
+    }
+
+    fn mark_pages(&self, mark: &mut dyn FnMut(std::ops::Range<Block>)) -> Result<()> {
+        for chain in Bag::ALL.map(Bag::chain) {
+            chain.pages(self.store())?.0.into_iter().for_each(|block| mark(block..block + 1));
+        }
+        self.meta.frame.iter().for_each(|extent| mark(extent.blocks()));
+        self.codec.iter().try_for_each(|codec| self.method().mark_pages(self.store(), codec, mark))
+    }
+
+    /// Names and values for users to read. `rows` counts every row, with a code or without.
+    pub fn facts(&self) -> Result<Facts> {
+        let mut facts = Retries::default().run(self.store(), || match &self.codec {
+            Some(codec) => self.method().facts(self.store(), codec),
+            None => Ok(Facts::default()),
+        })?;
+        for (name, bag) in ["null rows", "zero rows", "remote rows"].into_iter().zip(Bag::ALL) {
+            let (pages, rows) = bag.chain().pages(self.store())?;
+            facts.rows += rows;
+            facts.counts.push((name, rows));
+            facts.pages.push((name, pages.len()));
+        }
+        facts.pages.push(("free", Usage::read(self.store())?.free_pages() as usize));
+        Ok(facts)
+    }
+}
+
+/// Tells a page that VACUUM reused under a reader from one that is damaged.
+#[derive(Default)]
+pub struct Retries {
+    frees: Option<u32>,
+}
+
+impl Retries {
+    /// Returns `Ok` if reading again from the current version can get past `error`.
+    pub fn allow(&mut self, store: &dyn Store, error: Error) -> Result<()> {
+        let Error::Reused(block) = error else { return Err(error) };
+        let frees = Some(Usage::read(store)?.frees);
+        if std::mem::replace(&mut self.frees, frees) == frees {
+            return Err(Error::Damaged(block, "it does not belong to what points at it"));
+        }
+        Ok(())
+    }
+
+    pub fn run<T>(&mut self, store: &dyn Store, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+        loop {
+            match attempt() {
+                Ok(done) => return Ok(done),
+                Err(error) => self.allow(store, error)?,
+            }
+        }
+    }
+}

@@ -1,0 +1,252 @@
+//! Turns a method's candidates into rows in the order of their exact distances.
+//!
+//! Rows come in batches, the first of `k` rows and each later one twice as large. A batch is full unless
+//! the index has no more rows, and is sorted. No row is ever dropped, so a row that the search found late
+//! starts a later batch, ahead of rows that are nearer than some of the batch before.
+
+use super::{Bag, Candidates, Effort, Index, Retries, Sweep, Want};
+use crate::codec::{Metric, Uncoded};
+use crate::query::Query;
+use crate::{Error, Result, Tid};
+use std::cmp::Ordering;
+use std::collections::{BinaryHeap, HashSet};
+
+#[derive(Clone, Copy)]
+pub struct Request {
+    pub k: usize,
+    /// `None` is exact.
+    pub effort: Option<Effort>,
+    /// Rows that are farther are of no use.
+    pub radius: f64,
+    /// Whether a batch must hold every row that ties with its last.
+    pub ties: bool,
+}
+
+/// Why a [`Verifier`] ends the search.
+pub struct Halt;
+
+pub trait Verifier {
+    /// The row's exact distance and the pointer to report, or `None` if it is invisible or filtered out.
+    fn verify(&mut self, tid: Tid) -> Result<Option<Found>, Halt>;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Found {
+    pub distance: f64,
+    pub tid: Tid,
+}
+
+/// As SQL sorts distances, NaN last, and then by place in the table.
+impl Ord for Found {
+    fn cmp(&self, other: &Found) -> Ordering {
+        let by_nan = || self.distance.is_nan().cmp(&other.distance.is_nan());
+        self.distance.partial_cmp(&other.distance).unwrap_or_else(by_nan).then(self.tid.cmp(&other.tid))
+    }
+}
+
+impl PartialOrd for Found {
+    fn partial_cmp(&self, other: &Found) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Found {
+    fn eq(&self, other: &Found) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for Found {}
+
+/// The nearest `k` of the rows offered.
+#[derive(Clone)]
+pub struct Nearest {
+    k: usize,
+    rows: BinaryHeap<Found>,
+}
+
+impl Nearest {
+    pub fn new(k: usize) -> Nearest {
+        Nearest { k, rows: BinaryHeap::new() }
+    }
+
+    /// Returns the row that no longer fits, if any.
+    #[inline]
+    pub fn offer(&mut self, row: Found) -> Result<Option<Found>> {
+        if self.rows.len() < self.k {
+            self.rows.try_reserve(1)?;
+            self.rows.push(row);
+            return Ok(None);
+        }
+        Ok(Some(match self.rows.peek_mut() {
+            Some(mut last) if row < *last => std::mem::replace(&mut last, row),
+            _ => row,
+        }))
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.rows.len() >= self.k
+    }
+
+    /// No row that is farther can enter.
+    #[inline]
+    pub fn radius(&self) -> f64 {
+        self.rows
+            .peek()
+            .filter(|_| self.is_full())
+            .map_or(f64::INFINITY, |last| last.distance.min(f64::INFINITY))
+    }
+
+    pub fn into_sorted(self) -> Vec<Found> {
+        self.rows.into_sorted_vec()
+    }
+}
+
+enum Source {
+    Approximate(Box<dyn Candidates>),
+    Exact(Sweep),
+}
+
+/// Ranks the rows whose distance is a number. The NULL and zero bags are the caller's to add.
+pub struct Ranker {
+    request: Request,
+    /// `None` where codes say nothing about this query.
+    query: Option<Query>,
+    /// Every row is equally far, so any will do.
+    all_tie: bool,
+    source: Source,
+    remote: Vec<Tid>,
+    /// Every candidate so far, and the same as a set once the search has had to start again.
+    taken: Vec<Tid>,
+    repeats: HashSet<Tid>,
+    retries: Retries,
+    /// How many candidates failed before the first one passed.
+    failed_first: Option<usize>,
+    /// Verified rows that were too far for their batch.
+    spare: Vec<Found>,
+    batch_size: usize,
+    returned: usize,
+}
+
+impl Ranker {
+    /// `vector` is `None` for a NULL query.
+    pub fn new(index: &Index, vector: Option<&[f32]>, request: Request) -> Result<Ranker> {
+        let query = match index.codec().zip(vector) {
+            Some((codec, vector)) => codec.check(vector).map(|()| Query::new(codec, vector))?,
+            None => Err(Uncoded::Zero),
+        };
+        let all_tie = query.as_ref().is_err_and(|reason| *reason == Uncoded::Zero);
+        let mut ranker = Ranker {
+            request,
+            query: query.ok().filter(|_| index.metric() != Metric::L1),
+            all_tie,
+            source: Source::Exact(Sweep::new(request.k)),
+            remote: index.bag(Bag::Uncoded(Uncoded::Remote))?,
+            taken: Vec::new(),
+            repeats: HashSet::new(),
+            retries: Retries::default(),
+            failed_first: None,
+            spare: Vec::new(),
+            batch_size: request.k.max(1),
+            returned: 0,
+        };
+        ranker.start(index)?;
+        Ok(ranker)
+    }
+
+    fn start(&mut self, index: &Index) -> Result<()> {
+        let (Some(codec), Some(query), Some(effort)) = (index.codec(), &self.query, self.request.effort)
+        else {
+            return Ok(());
+        };
+        let search = || index.method().search(index.store(), codec, query, self.request.k, effort);
+        let search = self.retries.run(index.store(), search)?;
+        self.source = search.map_or_else(|| Source::Exact(Sweep::new(self.request.k)), Source::Approximate);
+        Ok(())
+    }
+
+    pub fn is_exact(&self) -> bool {
+        matches!(self.source, Source::Exact(_))
+    }
+
+    pub fn work(&self) -> Vec<(&'static str, usize)> {
+        match &self.source {
+            Source::Approximate(search) => search.work(),
+            Source::Exact(sweep) => vec![("Codes Read", sweep.rows_read)],
+        }
+    }
+
+    fn candidate(&mut self, index: &Index, radius: f64) -> Result<Option<Tid>> {
+        if let Some(tid) = self.remote.pop() {
+            return Ok(Some(tid));
+        }
+        let limit = self.query.as_ref().map_or(f32::INFINITY, |query| query.gauge.score(radius));
+        // When the nearest rows all fail, the answer lies at the very edge of the search, where recall is worst.
+        let reach = self.taken.len() + 2 * self.failed_first.unwrap_or(self.taken.len());
+        let want = Want { limit, rank: reach.max(self.returned.saturating_add(self.batch_size)) };
+        loop {
+            let next = match (&mut self.source, &self.query) {
+                (Source::Approximate(search), Some(query)) => search.next(index.store(), query, want),
+                (Source::Exact(sweep), query) => {
+                    Ok(sweep.next(index, query.as_ref(), limit)?.map(|(tid, _)| tid))
+                }
+                (Source::Approximate(_), None) => unreachable!("an approximate search has a query"),
+            };
+            match next {
+                Ok(Some(tid)) if !self.repeats.is_empty() && self.repeats.contains(&tid) => {}
+                Ok(next) => {
+                    return next.map(|tid| crate::error::push(&mut self.taken, tid).map(|()| tid)).transpose();
+                }
+                Err(error) => self.start_again(index, error)?,
+            }
+        }
+    }
+
+    fn start_again(&mut self, index: &Index, error: Error) -> Result<()> {
+        self.retries.allow(index.store(), error)?;
+        self.repeats.try_reserve(self.taken.len())?;
+        self.repeats.extend(&self.taken);
+        self.start(index)
+    }
+
+    /// The next rows, nearest first; none once all have been returned.
+    pub fn next_batch(
+        &mut self,
+        index: &Index,
+        verifier: &mut dyn Verifier,
+    ) -> Result<Result<Vec<Found>, Halt>> {
+        let mut nearest = Nearest::new(self.batch_size);
+        let mut spare = Vec::new();
+        for row in std::mem::take(&mut self.spare) {
+            nearest.offer(row)?.map_or(Ok(()), |row| crate::error::push(&mut spare, row))?;
+        }
+        // Codes cannot tell thousands of equal rows from rows that are a little nearer.
+        let patience = match (self.request.ties, self.all_tie) {
+            (false, true) => 0,
+            (false, false) if !self.is_exact() => self.batch_size.saturating_mul(4).max(256),
+            _ => usize::MAX,
+        };
+        let mut tied = 0;
+        while tied < patience || !nearest.is_full() {
+            let radius = nearest.radius().min(self.request.radius);
+            let Some(tid) = self.candidate(index, radius)? else { break };
+            let row = match verifier.verify(tid) {
+                Ok(Some(row)) => row,
+                Ok(None) => continue,
+                Err(halt) => return Ok(Err(halt)),
+            };
+            self.failed_first.get_or_insert(self.taken.len().saturating_sub(1));
+            tied = if row.distance == radius { tied + 1 } else { 0 };
+            nearest.offer(row)?.map_or(Ok(()), |row| crate::error::push(&mut spare, row))?;
+        }
+        let mut batch = nearest.into_sorted();
+        if let Some(last) = batch.last().copied().filter(|_| self.request.ties) {
+            batch.try_reserve(spare.len())?;
+            batch.extend(spare.extract_if(.., |row| Found { tid: last.tid, ..*row } == last));
+        }
+        self.spare = spare;
+        self.returned += batch.len();
+        self.batch_size = self.batch_size.saturating_mul(2);
+        Ok(Ok(batch))
+    }
+}

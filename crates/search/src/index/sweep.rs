@@ -1,0 +1,63 @@
+//! The exact search: every row that has a code, in the order of true lower bounds.
+
+use super::{Index, Retries};
+use crate::query::{Caution, Query, Scored};
+use crate::{Result, Tid};
+
+/// Each pass over the index keeps this many times as many rows as the one before.
+const GROWTH: usize = 16;
+
+pub struct Sweep {
+    /// The nearest last.
+    ready: Vec<Scored<Tid>>,
+    /// The last row of the previous pass. Codes never change, so the next pass can go on from it.
+    reached: Option<Scored<Tid>>,
+    keep: usize,
+    finished: bool,
+    pub rows_read: usize,
+}
+
+impl Sweep {
+    /// For a reader that expects to take about `rows` rows.
+    pub fn new(rows: usize) -> Sweep {
+        Sweep {
+            ready: Vec::new(),
+            reached: None,
+            keep: rows.saturating_mul(4).max(4096),
+            finished: false,
+            rows_read: 0,
+        }
+    }
+
+    /// The next row and the least that it can score, unless that is over `limit`. Without a query, every
+    /// row may score anything.
+    pub fn next(&mut self, index: &Index, query: Option<&Query>, limit: f32) -> Result<Option<(Tid, f32)>> {
+        if self.ready.is_empty() && !self.finished {
+            Retries::default().run(index.store(), || self.pass(index, query))?;
+        }
+        Ok(self.ready.pop_if(|next| next.score() <= limit).map(|next| (next.1, next.score())))
+    }
+
+    fn pass(&mut self, index: &Index, query: Option<&Query>) -> Result<()> {
+        let (mut kept, mut cutoff) = (Vec::new(), None);
+        index.for_each_row(&mut |row| {
+            self.rows_read += 1;
+            // A damaged code may give NaN, which `max` turns into "anything".
+            let least =
+                query.map_or(f32::MIN, |query| query.least_score(row, Caution::CERTAIN).max(f32::MIN));
+            let row = Scored::new(least, row.tid);
+            if self.reached.is_none_or(|reached| row > reached) && cutoff.is_none_or(|cutoff| row < cutoff) {
+                crate::error::push(&mut kept, row)?;
+                if kept.len() / 2 > self.keep {
+                    cutoff = Some(*kept.select_nth_unstable(self.keep).1);
+                    kept.truncate(self.keep);
+                }
+            }
+            Ok(())
+        })?;
+        kept.sort_unstable_by(|a, b| b.cmp(a));
+        self.reached = kept.first().copied();
+        (self.ready, self.finished, self.keep) = (kept, cutoff.is_none(), self.keep.saturating_mul(GROWTH));
+        Ok(())
+    }
+}

@@ -1,0 +1,199 @@
+//! One list: adjacent pages of product codes, then of the same rows' records, and a tail for inserts.
+//!
+//! The first page is also the head of the tail's chain, and holds the list's [`Summary`].
+
+use super::quantizer::Quantizer;
+use crate::codec::{Codec, Metric};
+use crate::query::Blur;
+use crate::rows::{Row, Rows};
+use crate::shortlist::Targets;
+use crate::store::chain::{Chain, Mark};
+use crate::store::records::{Joiner, Reaper};
+use crate::store::{BODY_BYTES, Block, Extent, Page, Store, allocator};
+use crate::{Result, Tid};
+use std::ops::Range;
+use vector_ann_kernels::fastscan::BLOCK_ROWS;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, transmute};
+
+/// A list in the directory.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct ListEntry {
+    first: Block,
+    tag: u32,
+    /// The rows that have product codes, dead ones too.
+    pub packed: u32,
+    /// Not zero if VACUUM has decided to cluster its rows anew, and has yet to.
+    pub outdated: u32,
+}
+
+/// `Page::extra` of the first page.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes)]
+#[repr(C)]
+pub struct Summary {
+    _chain: u32,
+    dead: u32,
+    /// The mean squared distance of the packed rows from the centroid, and their worst [`Blur`].
+    pub spread: f32,
+    error: f32,
+    norm_squared: f32,
+    _unused: [u32; 2],
+}
+
+impl Summary {
+    pub fn of(first: &Page) -> Summary {
+        transmute!(first.extra)
+    }
+
+    pub fn blur(&self) -> Blur {
+        Blur { error: self.error, norm_squared: self.norm_squared }
+    }
+}
+
+/// A list that is ready to be written.
+pub struct Image {
+    pages: Vec<Page>,
+    rows: Rows,
+}
+
+impl Image {
+    pub fn new(quantizer: &Quantizer, centroid: Row, rows: Rows, is_product: bool) -> Image {
+        let (blocks, spread) = quantizer.encode(rows.iter(), &centroid.decode(), is_product);
+        let page_bytes = quantizer.blocks_per_page() * quantizer.block_bytes();
+        let mut pages: Vec<Page> =
+            blocks.bytes().chunks(page_bytes).map(|blocks| Page::new(0, blocks)).collect();
+        pages.resize_with(pages.len().max(1), || Page::new(0, &[]));
+        let Blur { error, norm_squared } = rows.iter().map(Blur::of).fold(Blur::default(), Blur::max);
+        pages[0].extra = transmute!(Summary { spread, error, norm_squared, ..Summary::default() });
+        Image { pages, rows }
+    }
+
+    pub fn write(self, store: &dyn Store) -> Result<ListEntry> {
+        let records = self.rows.bytes().chunks(BODY_BYTES).map(|piece| Page::new(0, piece));
+        let (first, tag) = allocator::allocate(store, (self.pages.len() + records.len()) as u32)?;
+        for (block, mut page) in (first..).zip(self.pages.into_iter().chain(records)) {
+            page.tag = tag;
+            store.put(block, &page);
+        }
+        Ok(ListEntry { first, tag, packed: self.rows.len() as u32, outdated: 0 })
+    }
+}
+
+pub struct Census {
+    pub packed: usize,
+    pub unpacked: usize,
+    pub dead: usize,
+    pub tail_pages: usize,
+}
+
+impl Census {
+    pub fn live(&self) -> usize {
+        (self.packed + self.unpacked).saturating_sub(self.dead)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct List {
+    pub entry: ListEntry,
+    stride: usize,
+    code_pages: u32,
+}
+
+impl List {
+    #[inline]
+    pub fn new(entry: ListEntry, quantizer: &Quantizer, stride: usize) -> List {
+        let code_pages = entry.packed.div_ceil((quantizer.blocks_per_page() * BLOCK_ROWS) as u32).max(1);
+        List { entry, stride, code_pages }
+    }
+
+    pub fn tag(&self) -> u32 {
+        self.entry.tag
+    }
+
+    pub fn code_blocks(&self) -> Range<Block> {
+        self.entry.first..self.entry.first.saturating_add(self.code_pages)
+    }
+
+    pub fn records(&self) -> Extent {
+        Extent {
+            first: self.code_blocks().end,
+            tag: self.tag(),
+            len: self.entry.packed as usize * self.stride,
+        }
+    }
+
+    pub fn tail(&self) -> Chain {
+        Chain { head: self.entry.first, tag: self.tag(), stride: self.stride }
+    }
+
+    /// Shows `visit` the records of the packed rows, in order, dead ones too.
+    pub fn read_packed(&self, store: &dyn Store, visit: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        let (records, mut joiner) = (self.records(), Joiner::new(self.stride));
+        records.pieces(store, 0..records.len, |_, piece| joiner.feed(piece, visit))
+    }
+
+    /// Shows `visit` all the records, dead ones too, and returns how far the tail had grown.
+    pub fn read(&self, store: &dyn Store, visit: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<Mark> {
+        self.read_packed(store, visit)?;
+        self.tail().read(store, Mark::default(), visit)
+    }
+
+    /// Shows `visit` each live record, and returns how far the tail had grown.
+    pub fn read_live(&self, store: &dyn Store, mut visit: impl FnMut(&[u8]) -> Result<()>) -> Result<Mark> {
+        self.read(store, &mut |records| {
+            records
+                .chunks_exact(self.stride)
+                .filter(|record| Tid::read(record) != Tid::DEAD)
+                .try_for_each(&mut visit)
+        })
+    }
+
+    /// Hands `submit` the live rows that `keep` accepts, a panel at a time.
+    pub fn read_targets(
+        &self,
+        store: &dyn Store,
+        codec: &Codec,
+        keep: impl Fn(Tid) -> bool,
+        submit: &mut dyn FnMut(Targets),
+    ) -> Result<()> {
+        let capacity = Targets::capacity(codec.width());
+        let empty = || {
+            Targets::new(codec.width(), capacity.min(self.entry.packed as usize), codec.metric == Metric::Ip)
+        };
+        // Submitting may take long, so it waits until no page is locked.
+        let (mut full, mut targets) = (Vec::new(), empty());
+        self.read(store, &mut |records| {
+            for row in Row::live(records, self.stride).filter(|row| keep(row.tid)) {
+                targets.push(row);
+                if targets.len() == capacity {
+                    full.push(std::mem::replace(&mut targets, empty()));
+                }
+            }
+            Ok(())
+        })?;
+        full.into_iter().chain([targets]).filter(|targets| !targets.is_empty()).for_each(submit);
+        Ok(())
+    }
+
+    pub fn reap(&self, store: &dyn Store, reaper: &mut Reaper) -> Result<()> {
+        let blocks = self.records().blocks().chain(self.tail().pages(store)?.0);
+        let dead = reaper.reap(store, blocks, self.tag(), self.stride)? as u32;
+        store.update(self.entry.first, self.tag(), |first| {
+            let summary = Summary::of(first);
+            (summary.dead != dead).then(|| first.extra = transmute!(Summary { dead, ..summary }))
+        })?;
+        Ok(())
+    }
+
+    pub fn census(&self, store: &dyn Store) -> Result<Census> {
+        let dead = store.read(self.entry.first, self.tag(), |first| Ok(Summary::of(first).dead as usize))?;
+        let (tail, unpacked) = self.tail().pages(store)?;
+        Ok(Census { packed: self.entry.packed as usize, unpacked, dead, tail_pages: tail.len() })
+    }
+
+    /// All of its pages.
+    pub fn blocks(&self, store: &dyn Store) -> Result<Vec<Range<Block>>> {
+        let tail = self.tail().pages(store)?.0.into_iter().map(|block| block..block + 1);
+        Ok(tail.chain([self.code_blocks(), self.records().blocks()]).collect())
+    }
+}

@@ -1,0 +1,140 @@
+//! An inverted file of product codes, with each row's int8 code for refinement. See `README.md` here.
+
+mod build;
+pub mod calibration;
+pub mod directory;
+pub mod list;
+pub mod quantizer;
+mod search;
+mod vacuum;
+
+use crate::codec::Codec;
+use crate::index::{Candidates, Effort, Facts, Method, Options};
+use crate::job::Job;
+use crate::query::Query;
+use crate::rows::Row;
+use crate::spool::Spool;
+use crate::store::records::Reaper;
+use crate::store::{Block, Extent, Store, fixed};
+use crate::{Error, Result};
+use calibration::Calibration;
+use directory::Directory;
+use quantizer::Quantizer;
+use serde::{Deserialize, Serialize};
+use std::ops::Range;
+
+pub const MAX_LISTS: u32 = 32_768;
+
+/// The root page: one version of the index. VACUUM makes a new one by replacing this page.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Model {
+    pub quantizer: Quantizer,
+    directory: Extent,
+    lists: u32,
+    /// The greatest distance from the zero vector to a centroid.
+    reach: f32,
+    /// How many rows there were when all the lists were last chosen, and how many have been packed since.
+    trained_rows: u64,
+    added_rows: u64,
+    /// How many rows VACUUM has put in new lists since the calibration.
+    moved_rows: u64,
+    /// Without it, searches are exact.
+    pub calibration: Option<Calibration>,
+}
+
+impl Model {
+    pub fn read(store: &dyn Store, codec: &Codec) -> Result<Model> {
+        let model: Model = store.value(fixed::ROOT)?;
+        let sound = model.quantizer.suits(codec.width())
+            && model.lists > 0
+            && model.directory.len == Directory::stored_bytes(model.lists as usize, codec.width());
+        if sound { Ok(model) } else { Err(Error::Damaged(fixed::ROOT, "its model does not suit the index")) }
+    }
+}
+
+pub struct Ivfpq;
+
+impl Method for Ivfpq {
+    fn build(
+        &self,
+        store: &dyn Store,
+        codec: &Codec,
+        rows: Spool,
+        options: &Options,
+        job: &Job,
+    ) -> Result<()> {
+        build::build(store, codec, rows, options, job)
+    }
+
+    fn insert(&self, store: &dyn Store, codec: &Codec, record: &[u8]) -> Result<()> {
+        let directory = Directory::read(store, codec)?;
+        directory.list(directory.nearest(store, Row::parse(record))?).tail().append(store, record)
+    }
+
+    fn search(
+        &self,
+        store: &dyn Store,
+        codec: &Codec,
+        query: &Query,
+        k: usize,
+        effort: Effort,
+    ) -> Result<Option<Box<dyn Candidates>>> {
+        let directory = Directory::read(store, codec)?;
+        if directory.model.calibration.is_none() {
+            return Ok(None);
+        }
+        Ok(Some(Box::new(search::Search::new(store, directory, query, k, effort)?)))
+    }
+
+    fn for_each_row(
+        &self,
+        store: &dyn Store,
+        codec: &Codec,
+        visit: &mut dyn FnMut(Row) -> Result<()>,
+    ) -> Result<()> {
+        for list in Directory::read(store, codec)?.lists() {
+            list.read(store, &mut |records| Row::live(records, codec.stride()).try_for_each(&mut *visit))?;
+        }
+        Ok(())
+    }
+
+    fn delete(&self, store: &dyn Store, codec: &Codec, reaper: &mut Reaper, _: &Job) -> Result<()> {
+        Directory::read(store, codec)?.lists().try_for_each(|list| list.reap(store, reaper))
+    }
+
+    fn maintain(&self, store: &dyn Store, codec: &Codec, options: &Options, job: &Job) -> Result<()> {
+        vacuum::maintain(store, codec, options, job)
+    }
+
+    fn mark_pages(&self, store: &dyn Store, codec: &Codec, mark: &mut dyn FnMut(Range<Block>)) -> Result<()> {
+        let directory = Directory::read(store, codec)?;
+        mark(directory.model.directory.blocks());
+        directory
+            .lists()
+            .try_for_each(|list| list.blocks(store).map(|runs| runs.into_iter().for_each(&mut *mark)))
+    }
+
+    fn facts(&self, store: &dyn Store, codec: &Codec) -> Result<Facts> {
+        let directory = Directory::read(store, codec)?;
+        let (mut rows, mut unpacked, mut pages) = (0, 0, [0; 3]);
+        for list in directory.lists() {
+            let census = list.census(store)?;
+            rows += census.live();
+            unpacked += census.unpacked;
+            pages[0] += list.code_blocks().len();
+            pages[1] += list.records().blocks().len();
+            pages[2] += census.tail_pages;
+        }
+        let model = &directory.model;
+        let counts = vec![
+            ("lists", directory.len()),
+            ("code bytes", model.quantizer.parts() / 2),
+            ("unpacked rows", unpacked),
+            ("rows when trained", model.trained_rows as usize),
+        ];
+        let mut pages: Vec<_> =
+            ["product codes", "refinement codes", "unpacked rows"].into_iter().zip(pages).collect();
+        pages.push(("centroids", model.directory.blocks().len()));
+        Ok(Facts { rows, counts, pages })
+    }
+}

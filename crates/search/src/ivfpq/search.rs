@@ -1,0 +1,217 @@
+//! One search: lists by their toll, rows by their product codes, and the likeliest by their int8 codes.
+//!
+//! Each stage gives an optimistic score, and a row goes on to the next only once that beats all that waits
+//! there. Nothing is thrown away, so the search can go on for as long as it is asked.
+
+use super::directory::{Directory, Route, Stop};
+use super::list::{List, Summary};
+use super::quantizer::{Tables, blocks_in};
+use crate::index::{Candidates, Effort, Want};
+use crate::query::{Caution, Query, Scored};
+use crate::rows::{HEAD_BYTES, Row};
+use crate::store::chain::Mark;
+use crate::store::{BODY_BYTES, Store};
+use crate::{Error, Result, Tid};
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use vector_ann_kernels::fastscan::{BLOCK_ROWS, score_block};
+use vector_ann_kernels::select::Smallest;
+
+/// The share of the allowed misses that unread lists may cause; the rest is for the product codes.
+pub const LIST_MISS_SHARE: f32 = 0.85;
+/// Rows are refined this many at a time, so that their waits for memory overlap.
+const REFINE_BATCH: usize = 8;
+
+/// How many standard deviations a product code's estimate is given, to miss little beside `miss`.
+pub fn deviations_for(miss: f32) -> f32 {
+    (0.35 - 0.42 * miss.ln()).max(1.0)
+}
+
+pub struct Search {
+    directory: Directory,
+    route: Route,
+    next_stop: Option<Stop>,
+    effort: Effort,
+    k: usize,
+    /// The toll that is allowed, and the rank that it was worked out for.
+    budget: (f32, usize),
+    tables: Tables,
+    deviations: f32,
+    caution: Caution,
+    stride: usize,
+    probed: Vec<List>,
+    /// The optimistic scores from product codes, and for each block its list in `probed` and its first row.
+    coded: Smallest,
+    blocks: Vec<(u32, u32)>,
+    refined: BinaryHeap<Reverse<Scored<Tid>>>,
+    rows_scanned: usize,
+    rows_refined: usize,
+    dead_refined: usize,
+}
+
+impl Search {
+    pub fn new(
+        store: &dyn Store,
+        directory: Directory,
+        query: &Query,
+        k: usize,
+        effort: Effort,
+    ) -> Result<Search> {
+        let mut route = directory.route(store, query)?;
+        let deviations = match effort {
+            Effort::Recall(recall) => deviations_for(1.0 - recall),
+            Effort::Manual(probes) => 1.8 + 2.5 * (probes as f32 / directory.len() as f32).min(1.0),
+        };
+        Ok(Search {
+            next_stop: route.next(directory.sizes()),
+            tables: directory.model.quantizer.tables(query),
+            directory,
+            route,
+            effort,
+            k,
+            budget: (0.0, 0),
+            deviations,
+            caution: Caution::deviations(4.0, query.point.len()),
+            stride: HEAD_BYTES + query.point.len(),
+            probed: Vec::new(),
+            coded: Smallest::with_capacity(256),
+            blocks: Vec::with_capacity(256),
+            refined: BinaryHeap::with_capacity(128),
+            rows_scanned: 0,
+            rows_refined: 0,
+            dead_refined: 0,
+        })
+    }
+
+    fn affords(&mut self, stop: Stop, rank: usize) -> bool {
+        let affordable = match (self.effort, &self.directory.model.calibration) {
+            (Effort::Recall(recall), Some(calibration)) => {
+                if rank > self.budget.1 + self.budget.1 / 4 {
+                    self.budget = (calibration.budget(rank as f32, LIST_MISS_SHARE * (1.0 - recall)), rank);
+                }
+                stop.toll <= self.budget.0
+            }
+            (Effort::Recall(_), None) => true,
+            // A filter makes the answer reach farther, and the lists that hold it grow as the square root.
+            (Effort::Manual(probes), _) => {
+                let reach = (rank as f32 / (2 * self.k) as f32).max(1.0).sqrt();
+                (self.probed.len() as f32) < probes as f32 * reach || stop.toll == 0.0
+            }
+        };
+        affordable || self.rows_scanned < rank.saturating_mul(2)
+    }
+
+    fn probe(&mut self, store: &dyn Store, query: &Query, stop: Stop) -> Result<()> {
+        let list = self.directory.list(stop.list);
+        let block_bytes = self.directory.model.quantizer.block_bytes();
+        let scale = self.tables.scale(self.deviations * self.tables.deviation(stop.score));
+        let blocks = (list.entry.packed as usize).div_ceil(BLOCK_ROWS);
+        self.blocks.try_reserve(blocks)?;
+        self.coded.try_reserve(blocks)?;
+        let (mut tail, mut offset, mut first_row) = (None, 0.0, 0);
+        let mut pins = list.code_blocks().map(|block| store.pin(block));
+        let mut next = pins.next();
+        while let Some(pin) = next {
+            next = pins.next().inspect(|next| next.prefetch(0..256));
+            pin.read(list.tag(), |page| {
+                if tail.is_none() {
+                    tail = Some(page.next);
+                    // The codes describe the int8 rows, which have errors of their own.
+                    let summary = Summary::of(page);
+                    let typical = stop.score + if query.gauge.is_product() { 0.0 } else { summary.spread };
+                    offset =
+                        stop.score - (query.gauge.bounds(typical, summary.blur(), self.caution).1 - typical);
+                }
+                let mut scores = [0.0; BLOCK_ROWS];
+                for (terms, codes) in blocks_in(page.bytes(), block_bytes) {
+                    score_block(terms, codes, &self.tables.entries, scale, 0.0, &mut scores);
+                    self.coded.push(&scores, offset);
+                    self.blocks.push((self.probed.len() as u32, first_row));
+                    first_row += BLOCK_ROWS as u32;
+                }
+                Ok(())
+            })?;
+        }
+        if first_row as usize != blocks * BLOCK_ROWS {
+            return Err(Error::Damaged(list.code_blocks().start, "its list has the wrong number of codes"));
+        }
+        self.probed.push(list);
+        self.rows_scanned += list.entry.packed as usize;
+        list.tail().read_from(store, tail.unwrap_or_default(), Mark::default(), &mut |records| {
+            self.rows_scanned += records.len() / self.stride;
+            records.chunks_exact(self.stride).try_for_each(|record| self.accept(query, record))
+        })?;
+        self.next_stop = self.route.next(self.directory.sizes());
+        Ok(())
+    }
+
+    #[inline]
+    fn accept(&mut self, query: &Query, record: &[u8]) -> Result<()> {
+        let row = Row::parse(record);
+        if row.tid != Tid::DEAD {
+            self.refined.try_reserve(1)?;
+            self.refined
+                .push(Reverse(Scored::new(query.least_score(row, self.caution).max(f32::MIN), row.tid)));
+        }
+        Ok(())
+    }
+
+    fn refine(&mut self, store: &dyn Store, query: &Query, limit: f32) -> Result<()> {
+        let batch = [(); REFINE_BATCH].map(|()| {
+            let at = self.coded.peek().filter(|score| *score <= limit).and_then(|_| self.coded.pop())?;
+            let (list, first_row) = self.blocks[at / BLOCK_ROWS];
+            let records = self.probed[list as usize].records();
+            let offset = (first_row as usize + at % BLOCK_ROWS) * self.stride;
+            let (block, start) = records.locate(offset);
+            let pin = store.pin(block);
+            pin.prefetch(start..BODY_BYTES.min(start + self.stride));
+            Some((pin, records, offset, start))
+        });
+        let (stride, waiting) = (self.stride, self.refined.len());
+        let count = batch.iter().flatten().count();
+        for (pin, records, offset, start) in batch.into_iter().flatten() {
+            if start + stride <= BODY_BYTES {
+                pin.read(records.tag, |page| self.accept(query, &page.body[start..start + stride]))?;
+            } else {
+                self.accept(query, &records.read(store, offset..offset + stride)?)?;
+            }
+        }
+        self.rows_refined += count;
+        self.dead_refined += count - (self.refined.len() - waiting);
+        Ok(())
+    }
+}
+
+impl Candidates for Search {
+    fn next(&mut self, store: &dyn Store, query: &Query, want: Want) -> Result<Option<Tid>> {
+        loop {
+            // Calibration counted the rows that have died since.
+            let live_share =
+                (self.rows_refined - self.dead_refined + 8) as f32 / (self.rows_refined + 8) as f32;
+            let rank = (want.rank as f32 / live_share) as usize;
+            while let Some(stop) = self.next_stop
+                && self.affords(stop, rank)
+            {
+                self.probe(store, query, stop)?;
+            }
+            let best = self.refined.peek().map(|best| best.0.score());
+            if self.coded.peek().is_some_and(|score| score <= best.unwrap_or(f32::INFINITY).min(want.limit)) {
+                self.refine(store, query, want.limit)?;
+            } else if best.is_some_and(|best| best <= want.limit) {
+                return Ok(self.refined.pop().map(|best| best.0.1));
+            } else if let Some(stop) = self.next_stop.filter(|_| want.limit == f32::INFINITY) {
+                self.probe(store, query, stop)?;
+            } else {
+                return Ok(None);
+            }
+        }
+    }
+
+    fn work(&self) -> Vec<(&'static str, usize)> {
+        vec![
+            ("Lists Probed", self.probed.len()),
+            ("Codes Read", self.rows_scanned),
+            ("Rows Refined", self.rows_refined),
+        ]
+    }
+}

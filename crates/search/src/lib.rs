@@ -1,0 +1,19 @@
+//! The indexes and the kNN join, over a small page store and without PostgreSQL.
+
+#![forbid(unsafe_code)]
+
+pub mod codec;
+mod error;
+pub mod index;
+pub mod ivfpq;
+pub mod job;
+pub mod kmeans;
+pub mod query;
+pub mod rows;
+pub mod shortlist;
+pub mod spool;
+pub mod store;
+mod tid;
+
+pub use error::{Error, Result};
+pub use tid::{Tid, TidSet};

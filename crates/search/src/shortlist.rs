@@ -1,0 +1,164 @@
+//! For each of many queries, the rows that may be among its nearest. Threads fill them side by side.
+
+use crate::query::{Blur, Caution, Query, Scored};
+use crate::rows::Row;
+use crate::{Result, Tid};
+use std::collections::BinaryHeap;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Mutex, PoisonError};
+use vector_ann_kernels::panel::Panel;
+
+#[derive(Clone, Copy)]
+pub struct Entry {
+    pub tid: Tid,
+    /// Where the row was found.
+    pub list: u32,
+    pub least: f32,
+    pub score: f32,
+    pub most: f32,
+}
+
+impl Entry {
+    /// Ranks by the estimate alone. Of rows that tie, the first to come stay.
+    pub fn taken_as_exact(self) -> Entry {
+        Entry { least: self.score, most: self.score, ..self }
+    }
+}
+
+#[derive(Default)]
+struct Shortlist {
+    /// The `depth` smallest of the entries' `most`. A row whose `least` is over them all is out.
+    ceilings: BinaryHeap<Scored<()>>,
+    entries: Vec<Entry>,
+}
+
+pub struct Shortlists {
+    depth: usize,
+    lists: Vec<Mutex<Shortlist>>,
+    /// Each list's highest ceiling, which can be read without its lock.
+    limits: Vec<AtomicU32>,
+}
+
+impl Shortlists {
+    pub fn bytes_per_query(depth: usize) -> usize {
+        64 + (4 * depth + 16) * size_of::<Entry>()
+    }
+
+    /// One list for each of `limits`: no row that scores more than its query's limit is of use.
+    pub fn new(depth: usize, limits: impl Iterator<Item = f32>) -> Shortlists {
+        let limits: Vec<_> = limits.map(|limit| AtomicU32::new(limit.to_bits())).collect();
+        Shortlists { depth, lists: limits.iter().map(|_| Mutex::default()).collect(), limits }
+    }
+
+    #[inline]
+    pub fn limit(&self, query: usize) -> f32 {
+        f32::from_bits(self.limits[query].load(Ordering::Relaxed))
+    }
+
+    /// Returns the query's new limit.
+    #[inline]
+    pub fn offer(&self, query: usize, entry: Entry) -> Result<f32> {
+        let mut limit = self.limit(query);
+        if entry.least > limit || entry.least == limit && entry.least == entry.most {
+            return Ok(limit);
+        }
+        let Shortlist { ceilings, entries } =
+            &mut *self.lists[query].lock().unwrap_or_else(PoisonError::into_inner);
+        let ceiling = Scored::new(entry.most, ());
+        if ceilings.len() < self.depth {
+            ceilings.push(ceiling);
+        } else if let Some(mut highest) = ceilings.peek_mut().filter(|highest| ceiling < **highest) {
+            *highest = ceiling;
+        }
+        if let Some(highest) = ceilings.peek().filter(|_| ceilings.len() == self.depth) {
+            limit = limit.min(highest.score());
+            self.limits[query].store(limit.to_bits(), Ordering::Relaxed);
+        }
+        if entries.len() == entries.capacity() {
+            entries.retain(|entry| entry.least <= limit);
+            entries.try_reserve_exact(entries.len().max(self.depth.min(256) + 8))?;
+        }
+        entries.push(entry);
+        Ok(limit)
+    }
+
+    /// The query's entries that are still in the running, the best score first.
+    pub fn entries(&self, query: usize) -> Vec<Entry> {
+        let (list, limit) =
+            (self.lists[query].lock().unwrap_or_else(PoisonError::into_inner), self.limit(query));
+        let mut entries: Vec<Entry> =
+            list.entries.iter().filter(|entry| entry.least <= limit).copied().collect();
+        entries.sort_unstable_by_key(|entry| Scored::new(entry.score, entry.tid));
+        entries
+    }
+}
+
+/// Rows made ready for the matrix product.
+pub struct Targets {
+    panel: Panel,
+    rows: Vec<(Tid, Blur)>,
+    worst: Blur,
+    is_product: bool,
+}
+
+impl Targets {
+    /// How many rows of this width keep a piece of work short and in the cache.
+    pub fn capacity(width: usize) -> usize {
+        ((1 << 18) / width).next_multiple_of(64).min(1024)
+    }
+
+    pub fn new(width: usize, capacity: usize, is_product: bool) -> Targets {
+        let (panel, rows) = (Panel::new(width, capacity), Vec::with_capacity(capacity));
+        Targets { panel, rows, worst: Blur::default(), is_product }
+    }
+
+    pub fn len(&self) -> usize {
+        self.rows.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.rows.is_empty()
+    }
+
+    pub fn blur(&self, row: usize) -> Blur {
+        self.rows[row].1
+    }
+
+    #[inline]
+    pub fn push(&mut self, row: Row) {
+        self.panel.push(row.code, row.scale, if self.is_product { 0.0 } else { row.norm_squared });
+        self.rows.push((row.tid, Blur::of(row)));
+        self.worst = self.worst.max(Blur::of(row));
+    }
+
+    /// Calls `hit` for each of the `chosen` queries and each row that may score within that query's limit.
+    /// It gets the query's number and the row's, and returns the query's new limit.
+    pub fn compare(
+        &self,
+        queries: &[Query],
+        chosen: &[u32],
+        caution: Caution,
+        limit: impl Fn(usize) -> f32,
+        mut hit: impl FnMut(usize, usize, Entry) -> Result<f32>,
+    ) -> Result<()> {
+        let widen =
+            |query: &Query, limit| query.gauge.bounds(limit, self.worst, caution).1 - query.gauge.own_term();
+        let probe =
+            |at: &u32| queries[*at as usize].probe(widen(&queries[*at as usize], limit(*at as usize)));
+        let mut probes: Vec<_> = chosen.iter().map(probe).collect();
+        let mut outcome = Ok(());
+        self.panel.scan(&mut probes, &mut |probe, row, score| {
+            let (at, (tid, blur)) = (chosen[probe] as usize, self.rows[row]);
+            let query = &queries[at];
+            let score = score + query.gauge.own_term();
+            let (least, most) = query.gauge.bounds(score, blur, caution);
+            hit(at, row, Entry { tid, list: 0, least, score, most })
+                .map(|limit| widen(query, limit))
+                .unwrap_or_else(|error| {
+                    outcome = Err(error);
+                    f32::NAN
+                })
+        });
+        outcome
+    }
+}

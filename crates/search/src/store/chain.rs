@@ -1,0 +1,155 @@
+//! Records that inserts append, on a stack of pages that hangs from a head page.
+//!
+//! A page is logged before the head points at it. A record wider than a page takes two of its own.
+
+use super::records::Joiner;
+use super::{BODY_BYTES, Block, NO_BLOCK, Page, Store, allocator};
+use crate::{Error, Result, Tid};
+
+/// The word of the head's `Page::extra` that points below the top, where [`Chain::compact`] made room.
+const ROOM: usize = 0;
+
+#[derive(Clone, Copy)]
+pub struct Chain {
+    pub head: Block,
+    pub tag: u32,
+    pub stride: usize,
+}
+
+/// How far a chain had grown. It holds while the chain is not compacted.
+#[derive(Clone, Copy, Default)]
+pub struct Mark {
+    top: Block,
+    used: usize,
+}
+
+impl Chain {
+    /// Appends as many records as fit in a page, or one wider record.
+    pub fn append(&self, store: &dyn Store, records: &[u8]) -> Result<()> {
+        loop {
+            let (top, room) = store.read(self.head, self.tag, |head| Ok((head.next, head.extra[ROOM])))?;
+            if self.stride <= BODY_BYTES
+                && (top != NO_BLOCK && self.fit(store, top, records)? || self.refill(store, room, records)?)
+            {
+                return Ok(());
+            }
+            let count = records.len().div_ceil(BODY_BYTES) as u32;
+            let (first, _) = allocator::allocate(store, count)?;
+            for (block, piece) in (first..).zip(records.chunks(BODY_BYTES)) {
+                let next = if block + 1 < first + count { block + 1 } else { top };
+                store.put(block, &Page { next, ..Page::new(self.tag, piece) });
+            }
+            if store
+                .update(self.head, self.tag, |head| (head.next == top).then(|| head.next = first))?
+                .is_some()
+            {
+                return Ok(());
+            }
+            // Another insert put a page on top first.
+            allocator::free(store, std::iter::once(first..first + count))?;
+        }
+    }
+
+    fn fit(&self, store: &dyn Store, block: Block, records: &[u8]) -> Result<bool> {
+        let append = |page: &mut Page| (page.room() >= records.len()).then(|| page.append(records));
+        Ok(store.update(block, self.tag, append)?.is_some())
+    }
+
+    fn refill(&self, store: &dyn Store, room: Block, records: &[u8]) -> Result<bool> {
+        let mut found = NO_BLOCK;
+        self.walk(store, room, |block, page| {
+            found = if page.room() >= records.len() { block } else { NO_BLOCK };
+            Ok(found == NO_BLOCK)
+        })?;
+        if found != room {
+            self.set_room(store, found)?;
+        }
+        Ok(found != NO_BLOCK && self.fit(store, found, records)?)
+    }
+
+    fn set_room(&self, store: &dyn Store, room: Block) -> Result<()> {
+        store.update(self.head, self.tag, |head| {
+            (head.extra[ROOM] != room).then(|| head.extra[ROOM] = room)
+        })?;
+        Ok(())
+    }
+
+    /// Visits the pages from `block` down, for as long as `visit` returns true.
+    fn walk(
+        &self,
+        store: &dyn Store,
+        mut block: Block,
+        mut visit: impl FnMut(Block, &Page) -> Result<bool>,
+    ) -> Result<()> {
+        let mut steps: u32 = 0;
+        while block != NO_BLOCK {
+            steps += 1;
+            if steps.is_multiple_of(1024) && steps > store.page_count() {
+                return Err(Error::Damaged(block, "its chain of pages has a loop"));
+            }
+            block = store
+                .read(block, self.tag, |page| Ok(if visit(block, page)? { page.next } else { NO_BLOCK }))?;
+        }
+        Ok(())
+    }
+
+    pub fn top(&self, store: &dyn Store) -> Result<Block> {
+        store.read(self.head, self.tag, |head| Ok(head.next))
+    }
+
+    /// Shows `visit` the records that came after `since`, dead ones too, given the chain's [`Chain::top`].
+    pub fn read_from(
+        &self,
+        store: &dyn Store,
+        top: Block,
+        since: Mark,
+        visit: &mut dyn FnMut(&[u8]) -> Result<()>,
+    ) -> Result<Mark> {
+        let (mut joiner, mut mark) = (Joiner::new(self.stride), Mark { top, used: 0 });
+        self.walk(store, top, |block, page| {
+            if block == top {
+                mark.used = page.bytes().len();
+            }
+            let seen = if block == since.top { since.used } else { 0 };
+            joiner.feed(page.bytes().get(seen..).unwrap_or_default(), visit)?;
+            Ok(block != since.top)
+        })?;
+        Ok(mark)
+    }
+
+    pub fn read(
+        &self,
+        store: &dyn Store,
+        since: Mark,
+        visit: &mut dyn FnMut(&[u8]) -> Result<()>,
+    ) -> Result<Mark> {
+        self.read_from(store, self.top(store)?, since, visit)
+    }
+
+    /// The pages below the head, and how many records they hold.
+    pub fn pages(&self, store: &dyn Store) -> Result<(Vec<Block>, usize)> {
+        let (mut blocks, mut bytes) = (Vec::new(), 0);
+        self.walk(store, self.top(store)?, |block, page| {
+            bytes += page.bytes().len();
+            crate::error::push(&mut blocks, block).map(|()| true)
+        })?;
+        Ok((blocks, bytes / self.stride))
+    }
+
+    /// Closes the gaps that dead records left, for later appends to fill. Records must fit in a page.
+    pub fn compact(&self, store: &dyn Store) -> Result<()> {
+        let (blocks, _) = self.pages(store)?;
+        for block in &blocks {
+            store.update(*block, self.tag, |page| {
+                let live =
+                    page.bytes().chunks_exact(self.stride).filter(|record| Tid::read(record) != Tid::DEAD);
+                let live: Vec<u8> = live.flatten().copied().collect();
+                (live.len() < page.bytes().len()).then(|| {
+                    page.used = 0;
+                    page.append(&live);
+                })
+            })?;
+        }
+        self.set_room(store, blocks.get(1).copied().unwrap_or(NO_BLOCK))
+    }
+}

@@ -1,0 +1,6 @@
+//! Seeded property tests against a brute-force oracle, on pages in memory.
+
+mod crashes;
+mod ivfpq;
+mod searches;
+mod table;

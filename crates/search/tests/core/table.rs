@@ -1,0 +1,163 @@
+//! A table with an index on it, and the brute-force answers.
+
+use fastrand::Rng;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use vector_ann_search::Tid;
+use vector_ann_search::codec::Metric;
+use vector_ann_search::index::*;
+use vector_ann_search::job::Job;
+use vector_ann_search::store::memory::MemoryStore;
+
+pub const METHODS: [MethodId; 1] = [MethodId::Ivfpq];
+pub const METRICS: [Metric; 3] = [Metric::L2, Metric::Cosine, Metric::Ip];
+pub const DEFAULT: Option<Effort> = Some(Effort::Recall(0.95));
+
+/// Points near a few-dimensional sheet, in loose clusters, as embeddings are.
+pub fn cloud(seed: u64, count: usize, dimensions: usize) -> Vec<Vec<f32>> {
+    let bell = |rng: &mut Rng| (0..4).map(|_| rng.f32() - 0.5).sum::<f32>();
+    let mut fixed = Rng::with_seed(dimensions as u64);
+    let axes: Vec<Vec<f32>> = (0..28).map(|_| (0..dimensions).map(|_| bell(&mut fixed)).collect()).collect();
+    let mut rng = Rng::with_seed(seed);
+    let mut point = || {
+        let mut point: Vec<f32> = axes[rng.usize(8..28)].iter().map(|at| at + 0.3 * bell(&mut rng)).collect();
+        for axis in &axes[..8] {
+            let along = bell(&mut rng);
+            point.iter_mut().zip(axis).for_each(|(value, axis)| *value += along * axis);
+        }
+        point
+    };
+    (0..count).map(|_| point()).collect()
+}
+
+pub fn tid(row: usize) -> Tid {
+    Tid::new(row as u32 / 50, row as u16 % 50 + 1)
+}
+
+pub struct Table {
+    pub store: Rc<MemoryStore>,
+    pub metric: Metric,
+    pub rows: BTreeMap<Tid, Vec<f32>>,
+    added: usize,
+}
+
+struct Heap<'a, F>(&'a Table, &'a [f32], F);
+
+impl<F: Fn(Tid) -> bool> Verifier for Heap<'_, F> {
+    fn verify(&mut self, tid: Tid) -> Result<Option<Found>, Halt> {
+        let row = self.0.rows.get(&tid).filter(|_| (self.2)(tid));
+        Ok(row.map(|row| Found { distance: self.0.metric.distance(row, self.1), tid }))
+    }
+}
+
+impl Table {
+    pub fn new(method: MethodId, metric: Metric, vectors: Vec<Vec<f32>>) -> Table {
+        Table::build(method, metric, vectors, Options::default(), &Job::small())
+    }
+
+    pub fn build(
+        method: MethodId,
+        metric: Metric,
+        vectors: Vec<Vec<f32>>,
+        options: Options,
+        job: &Job,
+    ) -> Table {
+        let store = Rc::new(MemoryStore::default());
+        let rows: BTreeMap<_, _> = vectors.into_iter().enumerate().map(|(at, row)| (tid(at), row)).collect();
+        let mut builder = Builder::new(store.clone(), method, metric, options, job);
+        rows.iter().for_each(|(tid, row)| builder.add(*tid, Some(row)).unwrap());
+        builder.finish().unwrap();
+        Table { store, metric, added: rows.len(), rows }
+    }
+
+    /// The same rows over other pages.
+    pub fn on(&self, store: MemoryStore) -> Table {
+        Table { store: Rc::new(store), rows: self.rows.clone(), ..*self }
+    }
+
+    pub fn index(&self) -> Index {
+        Index::open(self.store.clone()).unwrap()
+    }
+
+    pub fn insert(&mut self, vectors: Vec<Vec<f32>>) {
+        let mut index = self.index();
+        for vector in vectors {
+            index.insert(tid(self.added), Some(&vector)).unwrap();
+            self.rows.insert(tid(self.added), vector);
+            self.added += 1;
+        }
+    }
+
+    /// Deletes the rows that `doomed` picks, and runs VACUUM.
+    pub fn vacuum(&mut self, mut doomed: impl FnMut(Tid) -> bool) {
+        self.rows.retain(|tid, _| !doomed(*tid));
+        let tally = self.index().delete(&mut |tid| !self.rows.contains_key(&tid), &Job::small()).unwrap();
+        assert_eq!(tally.live, self.rows.len());
+        self.index().maintain(&Job::small()).unwrap();
+    }
+
+    /// Every pointer in the index, in order, as often as it is there.
+    pub fn indexed(&self) -> Vec<Tid> {
+        let index = self.index();
+        let mut tids: Vec<Tid> = Bag::ALL.iter().flat_map(|bag| index.bag(*bag).unwrap()).collect();
+        index
+            .for_each_row(&mut |row| {
+                tids.push(row.tid);
+                Ok(())
+            })
+            .unwrap();
+        tids.sort();
+        tids
+    }
+
+    pub fn assert_whole(&self) {
+        assert!(self.indexed().iter().eq(self.rows.keys()), "the index does not hold each row once");
+    }
+
+    pub fn count(&self, name: &str) -> usize {
+        self.index().facts().unwrap().counts.iter().find(|fact| fact.0 == name).unwrap().1
+    }
+
+    pub fn search(
+        &self,
+        query: &[f32],
+        k: usize,
+        effort: Option<Effort>,
+        filter: impl Fn(Tid) -> bool,
+    ) -> Vec<Found> {
+        let index = self.index();
+        let request = Request { k, effort, radius: f64::INFINITY, ties: false };
+        let mut ranker = Ranker::new(&index, Some(query), request).unwrap();
+        ranker.next_batch(&index, &mut Heap(self, query, filter)).unwrap().ok().unwrap()
+    }
+
+    pub fn exact(&self, query: &[f32], k: usize, filter: impl Fn(Tid) -> bool) -> Vec<Found> {
+        let mut heap = Heap(self, query, filter);
+        let mut all: Vec<Found> =
+            self.rows.keys().filter_map(|tid| heap.verify(*tid).ok().flatten()).collect();
+        all.sort();
+        all.truncate(k);
+        all
+    }
+
+    /// Also checks that every answer is full and in order.
+    pub fn recall(
+        &self,
+        queries: &[Vec<f32>],
+        k: usize,
+        effort: Option<Effort>,
+        filter: impl Fn(Tid) -> bool,
+    ) -> f32 {
+        let (mut hits, mut wanted) = (0, 0);
+        for query in queries {
+            let (found, truth) = (self.search(query, k, effort, &filter), self.exact(query, k, &filter));
+            assert!(found.len() == truth.len() && found.is_sorted_by(|a, b| a < b));
+            hits += found
+                .iter()
+                .filter(|row| truth.last().is_some_and(|last| row.distance <= last.distance))
+                .count();
+            wanted += truth.len();
+        }
+        hits as f32 / wanted as f32
+    }
+}
