@@ -21,7 +21,13 @@ pub struct Scratch {
 impl Default for Scratch {
     #[inline(always)]
     fn default() -> Self {
-        Scratch { short: MaybeUninit::uninit(), detoasted: null_mut() }
+        // A struct literal would be compiled to zeroing it all.
+        let mut scratch = MaybeUninit::<Scratch>::uninit();
+        // SAFETY: the other field may be uninitialized.
+        unsafe {
+            (&raw mut (*scratch.as_mut_ptr()).detoasted).write(null_mut());
+            scratch.assume_init()
+        }
     }
 }
 
@@ -46,13 +52,14 @@ impl Scratch {
         // SAFETY: a varlena's first byte tells its form, and its header tells its length.
         unsafe {
             let first = *start;
-            if first & 1 == 1 && first != 1 {
-                let (copy, len) = (self.short.as_mut_ptr().cast::<u8>().add(4), (first >> 1) as usize - 1);
-                copy.copy_from_nonoverlapping(start.add(1), len);
-                return slice::from_raw_parts(copy, len);
-            }
             if first & 3 != 0 {
-                start = pg_sys::pg_detoast_datum(start.cast()).cast();
+                if first & 1 == 1 && first != 1 {
+                    let (copy, len) =
+                        (self.short.as_mut_ptr().cast::<u8>().add(4), (first >> 1) as usize - 1);
+                    copy.copy_from_nonoverlapping(start.add(1), len);
+                    return slice::from_raw_parts(copy, len);
+                }
+                start = detoast(start);
                 self.detoasted = start;
             }
             plain_payload(start)
@@ -63,6 +70,16 @@ impl Scratch {
     pub(super) fn take_copy(&mut self) -> Option<Datum> {
         Some(std::mem::take(&mut self.detoasted)).filter(|copy| !copy.is_null()).map(Datum::from)
     }
+}
+
+/// Not inlined, to keep pgrx's guard out of every caller.
+///
+/// # Safety
+/// `start` is a varlena.
+#[inline(never)]
+unsafe fn detoast(start: *mut u8) -> *mut u8 {
+    // SAFETY: the caller's promise.
+    unsafe { pg_sys::pg_detoast_datum(start.cast()).cast() }
 }
 
 /// # Safety

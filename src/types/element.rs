@@ -106,26 +106,36 @@ impl Element for f16 {
     }
 }
 
+const ON_STACK: usize = 2048;
+
 /// Room for one vector's floats, on the stack unless they are many.
+#[repr(C, align(64))]
 pub struct Floats {
-    few: [MaybeUninit<f32>; 1000],
+    few: MaybeUninit<[f32; ON_STACK]>,
     many: *mut u8,
 }
 
 impl Floats {
     #[inline(always)]
     pub fn new() -> Floats {
-        Floats { few: [MaybeUninit::uninit(); _], many: null_mut() }
+        // A struct literal would be compiled to zeroing it all.
+        let mut floats = MaybeUninit::<Floats>::uninit();
+        // SAFETY: the other field may be uninitialized.
+        unsafe {
+            (&raw mut (*floats.as_mut_ptr()).many).write(null_mut());
+            floats.assume_init()
+        }
     }
 
     #[inline(always)]
     fn uninitialized(&mut self, len: usize) -> &mut [MaybeUninit<f32>] {
-        if len <= self.few.len() {
-            return &mut self.few[..len];
+        let mut start = self.few.as_mut_ptr().cast();
+        if len > ON_STACK {
+            self.many = allocate(len * size_of::<f32>());
+            start = self.many.cast();
         }
-        self.many = allocate(len * size_of::<f32>());
-        // SAFETY: they were just allocated, and last until `self` is dropped.
-        unsafe { std::slice::from_raw_parts_mut(self.many.cast(), len) }
+        // SAFETY: either place has room for `len` floats until `self` is dropped.
+        unsafe { std::slice::from_raw_parts_mut(start, len) }
     }
 
     #[inline(always)]

@@ -1,36 +1,31 @@
 //! Distances and comparisons.
 
-use super::element::{Element, Floats};
+use super::element::Element;
 use super::repeated::Repeated;
 use super::{Bits, Kind, Sparse, f16};
 use std::cmp::Ordering;
 use vector_ann_kernels::sparse::Entries;
-use vector_ann_kernels::{bits, exact, sparse};
+use vector_ann_kernels::{bits, exact, halves, sparse};
 use zerocopy::IntoBytes;
 
 trait Operand: Copy {
-    /// The distance, by whichever of the two kernels suits the type.
-    fn measure(
-        self,
-        other: Self,
-        dense: impl Fn(&[f32], &[f32]) -> f64,
-        sparse: impl Fn(Entries, Entries) -> f64,
-    ) -> f64;
+    /// What the type's distance kernels take.
+    type Values;
+
+    /// Checks the dimensions first.
+    fn measure(self, other: Self, kernel: impl Fn(Self::Values, Self::Values) -> f64) -> f64;
 
     /// As arrays are ordered: by the first coordinate that differs, then by dimensions.
     fn compare(self, other: Self) -> Ordering;
 }
 
 impl<T: Element> Operand for &[T] {
+    type Values = Self;
+
     #[inline(always)]
-    fn measure(
-        self,
-        other: Self,
-        dense: impl Fn(&[f32], &[f32]) -> f64,
-        _: impl Fn(Entries, Entries) -> f64,
-    ) -> f64 {
+    fn measure(self, other: Self, kernel: impl Fn(Self, Self) -> f64) -> f64 {
         T::KIND.check_same_dimensions(self.len(), other.len());
-        dense(T::widen(self, &mut Floats::new()), T::widen(other, &mut Floats::new()))
+        kernel(self, other)
     }
 
     #[inline(always)]
@@ -41,16 +36,13 @@ impl<T: Element> Operand for &[T] {
     }
 }
 
-impl Operand for Sparse<'_> {
+impl<'a> Operand for Sparse<'a> {
+    type Values = Entries<'a>;
+
     #[inline(always)]
-    fn measure(
-        self,
-        other: Self,
-        _: impl Fn(&[f32], &[f32]) -> f64,
-        sparse: impl Fn(Entries, Entries) -> f64,
-    ) -> f64 {
+    fn measure(self, other: Self, kernel: impl Fn(Entries<'a>, Entries<'a>) -> f64) -> f64 {
         Kind::Sparsevec.check_same_dimensions(self.dimensions, other.dimensions);
-        sparse((self.indices, self.values), (other.indices, other.values))
+        kernel((self.indices, self.values), (other.indices, other.values))
     }
 
     #[inline(always)]
@@ -68,27 +60,27 @@ impl Operand for Sparse<'_> {
 }
 
 macro_rules! operators {
-    ($($group:ident: $type:ty),*) => {$(
+    ($($group:ident: $type:ty => $kernels:ident),*) => {$(
         sql_functions! {
             in $group:
 
             fn l2_distance(a: Repeated<$type>, b: Repeated<$type>) -> f64 {
-                a.0.measure(b.0, exact::l2_squared, sparse::l2_squared).sqrt()
+                a.0.measure(b.0, $kernels::l2_squared).sqrt()
             }
             fn l2_squared_distance(a: Repeated<$type>, b: Repeated<$type>) -> f64 {
-                a.0.measure(b.0, exact::l2_squared, sparse::l2_squared)
+                a.0.measure(b.0, $kernels::l2_squared)
             }
             fn inner_product(a: Repeated<$type>, b: Repeated<$type>) -> f64 {
-                a.0.measure(b.0, exact::dot, sparse::dot)
+                a.0.measure(b.0, $kernels::dot)
             }
             fn negative_inner_product(a: Repeated<$type>, b: Repeated<$type>) -> f64 {
-                -a.0.measure(b.0, exact::dot, sparse::dot)
+                -a.0.measure(b.0, $kernels::dot)
             }
             fn cosine_distance(a: Repeated<$type>, b: Repeated<$type>) -> f64 {
-                a.0.measure(b.0, exact::cosine_distance, sparse::cosine_distance)
+                a.0.measure(b.0, $kernels::cosine_distance)
             }
             fn l1_distance(a: Repeated<$type>, b: Repeated<$type>) -> f64 {
-                a.0.measure(b.0, exact::l1, sparse::l1)
+                a.0.measure(b.0, $kernels::l1)
             }
 
             fn cmp(a: Repeated<$type>, b: Repeated<$type>) -> i32 { a.0.compare(b.0) as i32 }
@@ -102,13 +94,16 @@ macro_rules! operators {
     )*};
 }
 
-operators!(vector: &[f32], halfvec: &[f16], sparsevec: Sparse);
+operators!(vector: &[f32] => exact, halfvec: &[f16] => halves, sparsevec: Sparse => sparse);
 
-dense_functions! {
-    /// The angle between unit vectors, in half turns.
-    fn spherical_distance(a: Repeated<&[T]>, b: Repeated<&[T]>) -> f64 {
-        a.0.measure(b.0, exact::dot, sparse::dot).clamp(-1.0, 1.0).acos() / std::f64::consts::PI
-    }
+/// The angle between unit vectors, in half turns.
+fn angle(dot: f64) -> f64 {
+    dot.clamp(-1.0, 1.0).acos() / std::f64::consts::PI
+}
+
+sql_functions! {
+    fn vector_spherical_distance(a: &[f32], b: &[f32]) -> f64 { angle(a.measure(b, exact::dot)) }
+    fn halfvec_spherical_distance(a: &[f16], b: &[f16]) -> f64 { angle(a.measure(b, halves::dot)) }
 }
 
 sql_functions! {

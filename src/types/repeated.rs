@@ -27,10 +27,15 @@ impl<'a, V: View<'a>> Argument<'a> for Repeated<V> {
         Repeated(V::of(unsafe {
             let datum = call.argument(at).value;
             let start = datum.cast_mut_ptr::<u8>();
-            let on_disk = *start == ON_DISK[0] && *start.add(1) == ON_DISK[1];
-            match if on_disk { remembered(call, at, start) } else { None } {
-                Some(copy) => plain_payload(copy),
-                None => scratch.payload(datum),
+            if *start & 3 == 0 {
+                plain_payload(start)
+            } else if *start == ON_DISK[0]
+                && *start.add(1) == ON_DISK[1]
+                && let Some(copy) = remembered(call, at, start)
+            {
+                plain_payload(copy)
+            } else {
+                scratch.payload(datum)
             }
         }))
     }

@@ -1,5 +1,8 @@
 //! Distances between bit strings of one length, padded with zeros to whole bytes.
 
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::*;
+
 /// Counts the ones in each of the `N` combinations of the two strings.
 #[inline(always)]
 fn count_ones<const N: usize>(a: &[u8], b: &[u8], combine: impl Fn(u64, u64) -> [u64; N]) -> [u64; N] {
@@ -20,19 +23,71 @@ fn count_ones<const N: usize>(a: &[u8], b: &[u8], combine: impl Fn(u64, u64) -> 
     counts
 }
 
-dispatch! {
-    pub fn hamming(a: &[u8], b: &[u8]) -> f64 {
-        count_ones(a, b, |a, b| [a ^ b])[0] as f64
+/// [`count_ones`] with the vector instruction for it, which came later than [`crate::Level::Avx512`].
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx512f,avx512bw,avx512vpopcntdq")]
+#[inline]
+fn count_ones_wide<const N: usize>(
+    a: &[u8],
+    b: &[u8],
+    combine: impl Fn(__m512i, __m512i) -> [__m512i; N],
+) -> [u64; N] {
+    use zerocopy::transmute;
+
+    assert_eq!(a.len(), b.len());
+    let mut counts = [_mm512_setzero_si512(); N];
+    let mut add = |a, b| {
+        for (count, line) in counts.iter_mut().zip(combine(a, b)) {
+            *count = _mm512_add_epi64(*count, _mm512_popcnt_epi64(line));
+        }
+    };
+    let ((a_lines, a_rest), (b_lines, b_rest)) = (a.as_chunks::<64>(), b.as_chunks::<64>());
+    for (a, b) in a_lines.iter().zip(b_lines) {
+        add(transmute!(*a), transmute!(*b));
     }
+    if !a_rest.is_empty() {
+        // SAFETY: the mask reads just the bytes of the slice.
+        let padded =
+            |rest: &[u8]| unsafe { _mm512_maskz_loadu_epi8((1 << rest.len()) - 1, rest.as_ptr().cast()) };
+        add(padded(a_rest), padded(b_rest));
+    }
+    std::array::from_fn(|term| _mm512_reduce_add_epi64(counts[term]) as u64)
 }
 
-dispatch! {
-    /// 1 if the strings share no set bit, even when both are all zeros.
-    pub fn jaccard(a: &[u8], b: &[u8]) -> f64 {
-        let [both, either] = count_ones(a, b, |a, b| [a & b, a | b]);
-        1.0 - both as f64 / either.max(1) as f64
-    }
+macro_rules! distance {
+    ($(#[$meta:meta])* $name:ident, $combine:expr, $combine_wide:expr, |$counts:pat_param| $distance:expr) => {
+        $(#[$meta])*
+        #[inline]
+        pub fn $name(a: &[u8], b: &[u8]) -> f64 {
+            #[cfg(target_arch = "x86_64")]
+            if crate::Level::current() == crate::Level::Avx512 && is_x86_feature_detected!("avx512vpopcntdq") {
+                #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vpopcntdq")]
+                fn wide(a: &[u8], b: &[u8]) -> f64 {
+                    let $counts = count_ones_wide(a, b, $combine_wide);
+                    $distance
+                }
+                // SAFETY: the CPU has these instructions.
+                return unsafe { wide(a, b) };
+            }
+            dispatch! {
+                fn by_words(a: &[u8], b: &[u8]) -> f64 {
+                    let $counts = count_ones(a, b, $combine);
+                    $distance
+                }
+            }
+            by_words(a, b)
+        }
+    };
 }
+
+distance!(hamming, |a, b| [a ^ b], |a, b| [_mm512_xor_si512(a, b)], |[differing]| differing as f64);
+distance!(
+    /// 1 if the strings share no set bit, even when both are all zeros.
+    jaccard,
+    |a, b| [a & b, a | b],
+    |a, b| [_mm512_and_si512(a, b), _mm512_or_si512(a, b)],
+    |[both, either]| 1.0 - both as f64 / either.max(1) as f64
+);
 
 #[cfg(test)]
 mod tests {

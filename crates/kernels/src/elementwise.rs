@@ -49,17 +49,19 @@ dispatch! {
 
 dispatch! {
     pub fn norm(values: &[f32]) -> f64 {
-        let square = |value: &f32| f64::from(*value) * f64::from(*value);
-        let (blocks, rest) = values.as_chunks::<32>();
-        let mut total = rest.iter().fold(0.0, |sum, value| sum + square(value));
+        let square = |value: f32| f64::from(value) * f64::from(value);
+        let (blocks, rest) = values.as_chunks::<16>();
+        let mut total = rest.iter().fold(0.0, |sum, value| sum + square(*value));
         if !blocks.is_empty() {
-            let mut sums = [0.0; 32];
+            let mut sums = [0.0; 16];
             for block in blocks {
-                for lane in 0..32 {
-                    sums[lane] += square(&block[lane]);
+                for lane in 0..16 {
+                    sums[lane] += square(block[lane]);
                 }
             }
-            total += (0..8).map(|lane| (sums[lane] + sums[lane + 16]) + (sums[lane + 8] + sums[lane + 24])).sum::<f64>();
+            // Seeing how the lanes are added up makes the compiler split the loop above.
+            let sums = std::hint::black_box(sums);
+            total += (0..4).map(|lane| (sums[lane] + sums[lane + 8]) + (sums[lane + 4] + sums[lane + 12])).sum::<f64>();
         }
         total.sqrt()
     }
@@ -130,16 +132,23 @@ dispatch! {
     pub fn gather_non_zero<L>(dense: &[f32], indices: &mut [u32], values: &mut [f32]) {
         let (blocks, rest) = dense.as_chunks::<16>();
         let mut count = 0;
-        let mut keep = |at: usize| {
-            (indices[count], values[count]) = (at as u32, dense[at]);
-            count += 1;
-        };
-        for (number, block) in blocks.iter().enumerate() {
-            for lane in set_bits((!L::at_most(&block.map(f32::abs), 0.0)).into()) {
-                keep(16 * number + lane);
+        for (first, block) in (0..).step_by(16).zip(blocks) {
+            let kept = !L::at_most(&std::array::from_fn(|lane| block[lane].abs()), 0.0);
+            if kept == u16::MAX {
+                indices[count..][..16].iter_mut().zip(first..).for_each(|(index, at)| *index = at);
+                values[count..][..16].copy_from_slice(block);
+                count += 16;
+                continue;
+            }
+            for lane in set_bits(kept.into()) {
+                (indices[count], values[count]) = (first + lane as u32, block[lane]);
+                count += 1;
             }
         }
-        (dense.len() - rest.len()..dense.len()).filter(|at| dense[*at] != 0.0).for_each(keep);
+        for (at, value) in (16 * blocks.len() as u32..).zip(rest).filter(|entry| *entry.1 != 0.0) {
+            (indices[count], values[count]) = (at, *value);
+            count += 1;
+        }
     }
 }
 
@@ -192,7 +201,8 @@ mod tests {
     #[test]
     fn conversions_match_plain_loops() {
         for len in (1..70).chain([301]) {
-            let values: Vec<f32> = floats(1, len).iter().map(|value| (value * 2.0).trunc()).collect();
+            let scale = [2.0, 50.0][len % 2];
+            let values: Vec<f32> = floats(1, len).iter().map(|value| (value * scale).trunc()).collect();
             let doubles: Vec<f64> = values.iter().map(|value| f64::from(*value) * (1.0 + 1e-9)).collect();
             assert_eq!(written(len, |out| round_doubles(&doubles, out)), values);
             let integers: Vec<i32> = values.iter().map(|value| *value as i32).collect();
