@@ -140,15 +140,21 @@ macro_rules! sum_terms {
         $(let mut $sum = L::add_across($sum);)*
         if !a_rest.is_empty() {
             let last = (L::widen_few(a_rest), L::widen_few(b_rest));
-            $($sum = lanewise(last, $term)[..a_rest.len()].iter().fold($sum, |sum, term| sum + term);)*
+            // The padding adds zeros, so four at a time gives the same sum with fewer branches.
+            for (a, b) in last.0.as_chunks::<4>().0.iter().zip(last.1.as_chunks::<4>().0).take(a_rest.len().div_ceil(4)) {
+                $($sum = lanewise((*a, *b), $term).iter().fold($sum, |sum, term| sum + term);)*
+            }
         }
         $(let $sum = f64::from($sum);)*
     };
 }
 
 #[inline(always)]
-fn lanewise((mut a, b): ([f32; 16], [f32; 16]), operation: impl Fn(f32, f32) -> f32) -> [f32; 16] {
-    for lane in 0..16 {
+fn lanewise<const N: usize>(
+    (mut a, b): ([f32; N], [f32; N]),
+    operation: impl Fn(f32, f32) -> f32,
+) -> [f32; N] {
+    for lane in 0..N {
         a[lane] = operation(a[lane], b[lane]);
     }
     a

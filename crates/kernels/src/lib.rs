@@ -29,16 +29,23 @@ pub const LANES: usize = 16;
 /// Starts loading `bytes` into the cache.
 #[inline]
 pub fn prefetch(bytes: &[u8]) {
+    bytes.chunks(64).for_each(|line| prefetch_address(line.as_ptr()));
+}
+
+/// Starts loading one cache line. The address need not be valid.
+#[inline(always)]
+#[allow(clippy::not_unsafe_ptr_arg_deref, reason = "a prefetch does not dereference")]
+pub fn prefetch_address(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
-    for line in bytes.chunks(64) {
+    {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         // SAFETY: every x86-64 CPU has SSE, and a prefetch changes no memory.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().cast()) };
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) };
     }
     #[cfg(target_arch = "aarch64")]
-    for line in bytes.chunks(64) {
-        // SAFETY: a prefetch changes no memory.
-        unsafe { std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line.as_ptr(), options(nostack, readonly)) };
+    // SAFETY: a prefetch changes no memory.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly));
     }
 }
 

@@ -195,7 +195,9 @@ impl Ranker {
             match next {
                 Ok(Some(tid)) if !self.repeats.is_empty() && self.repeats.contains(&tid) => {}
                 Ok(next) => {
-                    return next.map(|tid| crate::error::push(&mut self.taken, tid).map(|()| tid)).transpose();
+                    return next
+                        .map(|tid| crate::error::push(&mut self.taken, tid).map(|()| tid))
+                        .transpose();
                 }
                 Err(error) => self.start_again(index, error)?,
             }
