@@ -156,6 +156,8 @@ def main() -> None:
     options = parser.parse_args()
     # Otherwise a server on the client's core has an edge over the other.
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    # Otherwise a sort's time depends on whether the backend happened to give its memory back.
+    os.environ.update(MALLOC_TRIM_THRESHOLD_=str(2**28), MALLOC_MMAP_THRESHOLD_=str(2**25))
     with Cluster(SETTINGS) as cluster:
         peers = []
         for extension in ("vector_ann", "vector"):

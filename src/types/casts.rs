@@ -23,7 +23,9 @@ dense_functions! {
 
     fn from_sparsevec(vector: Sparse, typmod: i32) -> Output {
         let len = T::KIND.check_dimensions(vector.dimensions as i64, typmod);
-        T::KIND.check_values(vector.values);
+        if T::KIND == Kind::Halfvec {
+            T::KIND.check_values(vector.values);
+        }
         T::build(len, |dense| {
             for (index, value) in vector.indices.iter().zip(vector.values) {
                 dense[*index as usize] = *value;
