@@ -36,8 +36,7 @@ pgrx_version := $(shell sed -n 's/^pgrx = .*"=\([0-9.]*\)".*/\1/p' Cargo.toml)
 out := build/pg$(major)
 copied := vector_ann.control LICENSE scripts/install $(wildcard sql/vector_ann--*--*.sql)
 rust := Cargo.toml Cargo.lock build.rs $(shell find src crates -name '*.rs' -o -name Cargo.toml)
-includedir := $(call pg,includedir)
-includes := -I'$(includedir)' -idirafter '$(CURDIR)/scripts/include'
+includes := -idirafter '$(CURDIR)/scripts/include'
 c_flags := CC_SHELL_ESCAPED_FLAGS=1 CFLAGS="$(includes) $$CFLAGS" \
 	BINDGEN_EXTRA_CLANG_ARGS="$(includes) $$BINDGEN_EXTRA_CLANG_ARGS"
 
@@ -92,7 +91,7 @@ build/venv/%.installed: pyproject.toml
 # Runs targets on a temporary copy of the installation, so that the original stays as it is.
 privately = copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && trap 'exit 130' INT TERM && \
 	pg_config=$$(python3 -m scripts.installation "$$PG_CONFIG" "$$copy") && \
-	$(MAKE) PG_CONFIG="$$pg_config" includedir='$(includedir)' DESTDIR= $(1)
+	$(MAKE) PG_CONFIG="$$pg_config" DESTDIR= $(1)
 
 # --- Checks, demo and benchmark ---
 

@@ -45,10 +45,11 @@ class Installation:
             if (bindir.parent / "conda-meta").is_dir():
                 moved(bindir.parent / "conda-meta").mkdir(exist_ok=True)  # for copies of the copy
                 _move_conda_prefix(moved(program), bindir.parent, moved(bindir.parent))
-        headers = self.folder("includedir-server")
-        if not moved(headers).exists():
+        public, server = self.folder("includedir"), self.folder("includedir-server")
+        for headers in [public] if server.is_relative_to(public) else [public, server]:
             moved(headers).parent.mkdir(parents=True, exist_ok=True)
-            moved(headers).symlink_to(headers)
+            if not moved(headers).is_symlink():
+                moved(headers).symlink_to(headers)
         # Under root the server runs as another user.
         subprocess.run(["chmod", "-R", "a+rX", root], check=True)
 
