@@ -4,6 +4,7 @@
 //! depends on a list or a neighbour, so a row's int8 code is made once and never again.
 
 use crate::rows::HEAD_BYTES;
+use crate::space::Space;
 use crate::{Error, Result};
 use serde::{Deserialize, Serialize};
 use vector_ann_kernels::rotation::Rotation;
@@ -90,6 +91,10 @@ impl Codec {
         // Unit vectors need no scaling, and a tight sample must not push the others out of range.
         let gain = if metric == Metric::Cosine { 1.0 } else { length.recip().clamp(1e-37, 1e37) as f32 };
         Codec::new(metric, Frame { seed: SEED, gain, centre })
+    }
+
+    pub fn space(&self) -> Space {
+        Space::Rotated
     }
 
     pub fn dimensions(&self) -> usize {

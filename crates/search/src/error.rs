@@ -13,6 +13,8 @@ pub enum Error {
         expected: usize,
         found: usize,
     },
+    /// The index has as many pages as it can address.
+    Full,
     OutOfMemory,
     /// The job cannot be done in the memory allowed; it needs this many bytes.
     NeedsMemory(usize),

@@ -11,6 +11,7 @@ pub enum Phase {
     Reading,
     Training,
     Assigning,
+    Linking,
     Writing,
     Calibrating,
 }

@@ -2,7 +2,8 @@
 
 use crate::error::filled;
 use crate::job::{Job, Phase};
-use crate::rows::{Row, Rows};
+use crate::rows::{Row, Rows, permute};
+use crate::spool::Spool;
 use crate::{Result, Tid};
 use vector_ann_kernels::panel::Panel;
 use vector_ann_kernels::{exact, int8};
@@ -10,6 +11,31 @@ use vector_ann_kernels::{exact, int8};
 /// Rounds, and the rows for each centroid that they look at: the early rounds need few.
 const SCHEDULE: [(usize, usize); 2] = [(8, 40), (4, SAMPLE_PER_CENTROID)];
 pub const SAMPLE_PER_CENTROID: usize = 200;
+
+/// Up to `count` of the rows that `admits` takes, which is most, in random order.
+pub fn sample_of(rows: &Spool, count: usize, admits: fn(Tid) -> bool, job: &Job) -> Result<Rows> {
+    let (mut rng, stride) = (fastrand::Rng::with_seed(0), rows.stride());
+    let (mut sample, mut left) = (Rows::from_records(stride, Vec::new()), rows.len());
+    let mut wanted = left.min(count + count / 16);
+    sample.reserve(wanted)?;
+    for range in rows.ranges(1 << 20) {
+        job.host.poll();
+        for record in rows.read(range)?.chunks_exact(stride) {
+            if rng.usize(..left) < wanted {
+                wanted -= 1;
+                if admits(Tid::read(record)) {
+                    sample.extend(record)?;
+                }
+            }
+            left -= 1;
+        }
+    }
+    let mut order: Vec<u32> = (0..sample.len() as u32).collect();
+    rng.shuffle(&mut order);
+    let mut records = sample.into_records();
+    permute(&mut records, stride, order);
+    Ok(Rows::from_records(stride, records))
+}
 
 /// The nearest of `centroids`, a [`Rows::panel`], to each record.
 pub fn assign(records: &[u8], stride: usize, centroids: &Panel, job: &Job) -> Result<Vec<u32>> {

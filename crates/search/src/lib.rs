@@ -2,8 +2,10 @@
 
 #![forbid(unsafe_code)]
 
+pub mod calibration;
 pub mod codec;
 mod error;
+pub mod hnsw;
 pub mod index;
 pub mod ivfpq;
 pub mod job;
@@ -11,6 +13,7 @@ pub mod kmeans;
 pub mod query;
 pub mod rows;
 pub mod shortlist;
+pub mod space;
 pub mod spool;
 pub mod store;
 mod tid;

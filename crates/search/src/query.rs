@@ -6,6 +6,7 @@
 use crate::Tid;
 use crate::codec::{Codec, Metric, Uncoded, normalize};
 use crate::rows::Row;
+use crate::space::Space;
 use vector_ann_kernels::panel::Probe;
 use vector_ann_kernels::{exact, int8};
 
@@ -159,6 +160,11 @@ impl Query {
         let blur = Blur::of(Row::parse(&record));
         let gauge = Gauge { metric, slope: 1.0, shift, rounding: f32::EPSILON, slack: 0.0, blur };
         Query { point, record, gauge }
+    }
+
+    /// Makes a query of a stored row, whose scores are [`Space::separation`].
+    pub fn for_linking(_: Space, row: Row) -> Query {
+        Query::of_row(Metric::L2, None, row)
     }
 
     #[inline]

@@ -119,6 +119,10 @@ impl Rows {
         self.bytes.chunks_exact(self.stride).map(Row::parse)
     }
 
+    pub fn clear(&mut self) {
+        self.bytes.clear();
+    }
+
     pub fn reserve(&mut self, rows: usize) -> Result<()> {
         Ok(self.bytes.try_reserve_exact(rows * self.stride)?)
     }

@@ -2,7 +2,9 @@
 
 use crate::Result;
 use crate::error::filled;
-use crate::job::{Host, TempFile};
+use crate::job::{Host, Job, Phase, TempFile};
+use crate::kmeans::{group_range, sort_by_group};
+use crate::rows::permute;
 use std::borrow::Cow;
 use std::ops::Range;
 
@@ -86,6 +88,50 @@ impl<'a> Spool<'a> {
     /// The records in order, cut into ranges of about `bytes`.
     pub fn ranges(&self, bytes: usize) -> impl Iterator<Item = Range<usize>> + use<> {
         ranges(self.len(), bytes / self.stride)
+    }
+}
+
+/// A spool whose runs are sorted by group, where they lie, so that a group can be gathered from all the runs.
+pub struct Grouped<'a> {
+    spool: Spool<'a>,
+    /// Each run's start, and where in it each group ends.
+    runs: Vec<(usize, Vec<u32>)>,
+}
+
+impl<'a> Grouped<'a> {
+    /// `assign` gives each record of a run one of `count` groups.
+    pub fn new(
+        mut spool: Spool<'a>,
+        count: usize,
+        run_bytes: usize,
+        job: &Job,
+        mut assign: impl FnMut(&[u8]) -> Result<Vec<u32>>,
+    ) -> Result<Grouped<'a>> {
+        let (stride, mut runs) = (spool.stride, Vec::new());
+        // A run is also how long a cancel may have to wait for `permute`.
+        for run in spool.ranges(run_bytes.min(64 << 20)) {
+            job.host.poll();
+            job.host.progress(Phase::Assigning, run.start, spool.len());
+            let ends = spool.edit(run.clone(), |records| {
+                let (sources, ends) = sort_by_group(&assign(records)?, count)?;
+                permute(records, stride, sources);
+                Ok(ends)
+            })?;
+            runs.push((run.start, ends));
+        }
+        Ok(Grouped { spool, runs })
+    }
+
+    /// Shows `visit` a group's records, a few at a time.
+    pub fn read(&self, group: usize, mut visit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        for (start, ends) in &self.runs {
+            let members = group_range(ends, group);
+            for piece in ranges(members.len(), 2 * WRITE_BYTES / self.spool.stride) {
+                let first = start + members.start;
+                visit(&self.spool.read(first + piece.start..first + piece.end)?)?;
+            }
+        }
+        Ok(())
     }
 }
 

@@ -37,6 +37,13 @@ impl Lanes for Neon {
     }
 
     #[inline(always)]
+    fn plane(line: &Line, bit: u32) -> Self::Rows {
+        let rows: Self::Rows = transmute!(*line);
+        // SAFETY: the CPU supports this level.
+        rows.map(|rows| unsafe { vandq_s8(vshlq_s8(rows, vdupq_n_s8(-(bit as i8))), vdupq_n_s8(1)) })
+    }
+
+    #[inline(always)]
     fn add_products(mut sums: Self::Sums, rows: Self::Rows, query: [i8; 4]) -> Self::Sums {
         for (sums, rows) in sums.iter_mut().zip(rows) {
             // SAFETY: the CPU supports this level.

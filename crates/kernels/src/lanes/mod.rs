@@ -23,6 +23,8 @@ pub trait Lanes {
 
     fn sums(start: i32) -> Self::Sums;
     fn rows(line: &Line) -> Self::Rows;
+    /// One bit of each byte, as coordinates of 0 and 1 to which `LINE_OFFSET` does not apply.
+    fn plane(line: &Line, bit: u32) -> Self::Rows;
     /// Adds to each row's sum its dot product with four coordinates in -127..=127.
     fn add_products(sums: Self::Sums, rows: Self::Rows, query: [i8; 4]) -> Self::Sums;
     fn totals(sums: Self::Sums) -> [i32; 16];
@@ -59,6 +61,11 @@ impl Lanes for Scalar {
     #[inline(always)]
     fn rows(line: &Line) -> Self::Rows {
         line.map(|byte| (byte ^ 0x80) as i8)
+    }
+
+    #[inline(always)]
+    fn plane(line: &Line, bit: u32) -> Self::Rows {
+        line.map(|byte| (byte >> bit & 1) as i8)
     }
 
     #[inline(always)]

@@ -22,6 +22,14 @@ impl Lanes for Avx512 {
     }
 
     #[inline(always)]
+    fn plane(line: &Line, bit: u32) -> __m512i {
+        // SAFETY: the CPU supports this level.
+        unsafe {
+            _mm512_and_si512(_mm512_srlv_epi32(transmute!(*line), transmute!([bit; 16])), _mm512_set1_epi8(1))
+        }
+    }
+
+    #[inline(always)]
     fn add_products(sums: __m512i, rows: __m512i, query: [i8; 4]) -> __m512i {
         // SAFETY: the CPU supports this level (see the parent module).
         unsafe { _mm512_dpbusd_epi32(sums, rows, _mm512_set1_epi32(transmute!(query))) }
@@ -96,6 +104,19 @@ impl Lanes for Avx2 {
         // SAFETY: the CPU supports this level.
         unsafe {
             [_mm256_xor_si256(low, _mm256_set1_epi8(-128)), _mm256_xor_si256(high, _mm256_set1_epi8(-128))]
+        }
+    }
+
+    #[inline(always)]
+    fn plane(line: &Line, bit: u32) -> Self::Rows {
+        let ([low, high], bit): ([__m256i; 2], __m256i) = (transmute!(*line), transmute!([bit; 8]));
+        // SAFETY: the CPU supports this level.
+        unsafe {
+            let ones = _mm256_set1_epi8(1);
+            [
+                _mm256_and_si256(_mm256_srlv_epi32(low, bit), ones),
+                _mm256_and_si256(_mm256_srlv_epi32(high, bit), ones),
+            ]
         }
     }
 

@@ -14,12 +14,14 @@ use std::ops::Range;
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum MethodId {
     Ivfpq,
+    Hnsw,
 }
 
 impl MethodId {
     pub(super) fn method(self) -> &'static dyn Method {
         match self {
             MethodId::Ivfpq => &crate::ivfpq::Ivfpq,
+            MethodId::Hnsw => &crate::hnsw::Hnsw,
         }
     }
 }
@@ -29,6 +31,8 @@ impl MethodId {
 pub struct Options {
     pub lists: Option<u32>,
     pub code_bytes: Option<u32>,
+    pub m: Option<u32>,
+    pub ef_construction: Option<u32>,
 }
 
 /// How hard an approximate search tries.
@@ -52,8 +56,12 @@ pub struct Want {
 /// One search. It may be continued with a larger [`Want`] after it has returned `None`.
 pub trait Candidates {
     /// A row that it has not returned before and that may score within the limit, the likeliest first.
-    /// Under an infinite limit it returns `None` only after every row that has a code.
+    /// Under an infinite limit it returns `None` only after every row that has a code, or on giving up.
     fn next(&mut self, store: &dyn Store, query: &Query, want: Want) -> Result<Option<Tid>>;
+    /// Whether it has stopped for good, and left the rest to an exact search.
+    fn gave_up(&self) -> bool {
+        false
+    }
     /// What it has done so far, for EXPLAIN.
     fn work(&self) -> Vec<(&'static str, usize)>;
 }

@@ -120,6 +120,8 @@ pub struct Ranker {
     taken: Vec<Tid>,
     repeats: HashSet<Tid>,
     retries: Retries,
+    /// The work of an approximate search that gave up.
+    earlier_work: Vec<(&'static str, usize)>,
     /// How many candidates failed before the first one passed.
     failed_first: Option<usize>,
     /// Verified rows that were too far for their batch.
@@ -145,6 +147,7 @@ impl Ranker {
             taken: Vec::new(),
             repeats: HashSet::new(),
             retries: Retries::default(),
+            earlier_work: Vec::new(),
             failed_first: None,
             spare: Vec::new(),
             batch_size: request.k.max(1),
@@ -172,7 +175,7 @@ impl Ranker {
     pub fn work(&self) -> Vec<(&'static str, usize)> {
         match &self.source {
             Source::Approximate(search) => search.work(),
-            Source::Exact(sweep) => vec![("Codes Read", sweep.rows_read)],
+            Source::Exact(sweep) => [&self.earlier_work[..], &[("Codes Read", sweep.rows_read)]].concat(),
         }
     }
 
@@ -194,6 +197,11 @@ impl Ranker {
             };
             match next {
                 Ok(Some(tid)) if !self.repeats.is_empty() && self.repeats.contains(&tid) => {}
+                Ok(None) if matches!(&self.source, Source::Approximate(search) if search.gave_up()) => {
+                    self.note_repeats()?;
+                    self.earlier_work = self.work();
+                    self.source = Source::Exact(Sweep::new(want.rank));
+                }
                 Ok(next) => {
                     return next
                         .map(|tid| crate::error::push(&mut self.taken, tid).map(|()| tid))
@@ -206,9 +214,14 @@ impl Ranker {
 
     fn start_again(&mut self, index: &Index, error: Error) -> Result<()> {
         self.retries.allow(index.store(), error)?;
+        self.note_repeats()?;
+        self.start(index)
+    }
+
+    fn note_repeats(&mut self) -> Result<()> {
         self.repeats.try_reserve(self.taken.len())?;
         self.repeats.extend(&self.taken);
-        self.start(index)
+        Ok(())
     }
 
     /// The next rows, nearest first; none once all have been returned.
@@ -225,7 +238,7 @@ impl Ranker {
         // Codes cannot tell thousands of equal rows from rows that are a little nearer.
         let patience = match (self.request.ties, self.all_tie) {
             (false, true) => 0,
-            (false, false) if !self.is_exact() => self.batch_size.saturating_mul(4).max(256),
+            (false, false) if self.request.effort.is_some() => self.batch_size.saturating_mul(4).max(256),
             _ => usize::MAX,
         };
         let mut tied = 0;

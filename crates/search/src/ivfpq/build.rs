@@ -11,9 +11,9 @@ use super::{MAX_LISTS, Model};
 use crate::codec::{Codec, Metric};
 use crate::index::Options;
 use crate::job::{Job, Phase};
-use crate::kmeans::{self, group_range};
-use crate::rows::{Row, Rows, permute};
-use crate::spool::{Spool, ranges};
+use crate::kmeans;
+use crate::rows::{Row, Rows};
+use crate::spool::{Grouped, Spool};
 use crate::store::{Extent, Store, fixed};
 use crate::{Result, Tid};
 
@@ -72,7 +72,12 @@ impl Clusters {
     /// Finds `count` centroids, or as many as the rows and the memory allow.
     pub fn find(codec: &Codec, rows: &Spool, count: usize, job: &Job) -> Result<Clusters> {
         let room = (job.memory * 3 / 8 / (codec.stride() + 12)).max(64);
-        let sample = sample_of(rows, room.min(count * kmeans::SAMPLE_PER_CENTROID), job)?;
+        let sample = kmeans::sample_of(
+            rows,
+            room.min(count * kmeans::SAMPLE_PER_CENTROID),
+            |tid| !is_held_out(tid),
+            job,
+        )?;
         let mut centroids = Rows::new(codec.width());
         if sample.is_empty() {
             centroids.push(Tid::DEAD, &vec![0.0; codec.width()])?;
@@ -99,68 +104,25 @@ impl Clusters {
         Ok(Quantizer::train(width, options.code_bytes, &residuals))
     }
 
-    /// Sorts runs of the spool by list, where they lie, and then gathers each list from all the runs.
     pub fn write(
         &self,
         store: &dyn Store,
         codec: &Codec,
         quantizer: &Quantizer,
-        mut rows: Spool,
+        rows: Spool,
         job: &Job,
     ) -> Result<Lists> {
-        let (count, stride, total) = (self.centroids.len(), codec.stride(), rows.len());
-        let (panel, mut runs) = (self.centroids.panel(), Vec::new());
-        // A run is also how long a cancel may have to wait for `permute`.
-        for run in rows.ranges((job.memory / 4).min(64 << 20)) {
-            job.host.progress(Phase::Assigning, run.start, total);
-            let ends = rows.edit(run.clone(), |records| {
-                let (sources, ends) =
-                    kmeans::sort_by_group(&kmeans::assign(records, stride, &panel, job)?, count)?;
-                permute(records, stride, sources);
-                Ok(ends)
-            })?;
-            runs.push((run.start, ends));
-        }
-
+        let (count, panel) = (self.centroids.len(), self.centroids.panel());
+        let assign = |records: &[u8]| kmeans::assign(records, codec.stride(), &panel, job);
+        let rows = Grouped::new(rows, count, job.memory / 4, job, assign)?;
         let mut writer = ListWriter::new(store, codec, quantizer, job);
         for list in 0..count {
             job.host.progress(Phase::Writing, list, count);
             writer.start(self.centroids.records(list..list + 1))?;
-            for (start, ends) in &runs {
-                let members = group_range(ends, list);
-                for piece in ranges(members.len(), MAX_LIST_BYTES / 8 / stride) {
-                    let first = start + members.start;
-                    writer.extend(&rows.read(first + piece.start..first + piece.end)?)?;
-                }
-            }
+            rows.read(list, |records| writer.extend(records))?;
         }
         writer.finish()
     }
-}
-
-/// Up to `count` of the rows that are not held out, in random order.
-fn sample_of(rows: &Spool, count: usize, job: &Job) -> Result<Rows> {
-    let (mut rng, stride) = (fastrand::Rng::with_seed(0), rows.stride());
-    let (mut sample, mut left) = (Rows::from_records(stride, Vec::new()), rows.len());
-    let mut wanted = left.min(count + count / 16);
-    sample.reserve(wanted)?;
-    for range in rows.ranges(1 << 20) {
-        job.host.poll();
-        for record in rows.read(range)?.chunks_exact(stride) {
-            if rng.usize(..left) < wanted {
-                wanted -= 1;
-                if !is_held_out(Tid::read(record)) {
-                    sample.extend(record)?;
-                }
-            }
-            left -= 1;
-        }
-    }
-    let mut order: Vec<u32> = (0..sample.len() as u32).collect();
-    rng.shuffle(&mut order);
-    let mut records = sample.into_records();
-    permute(&mut records, stride, order);
-    Ok(Rows::from_records(stride, records))
 }
 
 /// Takes lists' rows in turn, encodes several lists at a time on all the threads, and writes them.

@@ -63,7 +63,7 @@ fn the_vacuum_that_trains_and_one_that_splits() {
     for method in METHODS {
         let mut table = Table::new(method, Metric::L2, Vec::new());
         table.insert(cloud(4, 2100, 16));
-        crash_throughout(&mut table, |table| table.vacuum(|_| false));
+        crash_throughout(&mut table, |table| table.vacuum(|row| row == tid(0)));
         table.insert(
             cloud(5, 600, 16).into_iter().map(|row| row.iter().map(|value| value / 20.0).collect()).collect(),
         );

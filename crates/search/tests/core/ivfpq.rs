@@ -39,7 +39,7 @@ fn drift_splits_lists_and_deletes_merge_them() {
 #[test]
 fn every_code_size_searches_well() {
     for bytes in [1, 6, 12, 24, 240] {
-        let options = Options { code_bytes: Some(bytes), lists: Some(10) };
+        let options = Options { code_bytes: Some(bytes), lists: Some(10), ..Options::default() };
         let table = Table::build(MethodId::Ivfpq, Metric::L2, cloud(8, 3000, 48), options, &Job::small());
         assert_eq!(table.count("lists"), 10);
         assert!(table.recall(&cloud(9, 60, 48), 10, DEFAULT, |_| true) >= 0.92, "{bytes} bytes");

@@ -9,7 +9,7 @@ use vector_ann_search::index::*;
 use vector_ann_search::job::Job;
 use vector_ann_search::store::memory::MemoryStore;
 
-pub const METHODS: [MethodId; 1] = [MethodId::Ivfpq];
+pub const METHODS: [MethodId; 2] = [MethodId::Ivfpq, MethodId::Hnsw];
 pub const METRICS: [Metric; 3] = [Metric::L2, Metric::Cosine, Metric::Ip];
 pub const DEFAULT: Option<Effort> = Some(Effort::Recall(0.95));
 

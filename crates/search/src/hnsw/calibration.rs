@@ -1,0 +1,155 @@
+//! Which toll reaches a recall, measured by searching for some of the graph's own nodes without them.
+
+use super::graph::{Graph, Root};
+use super::node::{Node, NodeId, state};
+use super::search::{Horizon, most_steps, reach};
+use super::walk::{Guide, Walk};
+use crate::calibration::{RANKS, Tolls, Trial};
+use crate::codec::Codec;
+use crate::job::{Job, Phase};
+use crate::query::Query;
+use crate::rows::Rows;
+use crate::shortlist::{Entry, Targets};
+use crate::{Result, Tid};
+use vector_ann_kernels::rotation::mix;
+
+/// A smaller graph is searched exactly, which is as quick.
+pub const MIN_NODES: u32 = 1000;
+/// Every query tries the first few `RANKS`, and one in `DEEP_ONE_IN` all of them, which takes longer.
+const SHALLOW_RANKS: usize = 3;
+const DEEP_ONE_IN: usize = 8;
+/// A walk is cut off here, and what it has not found is taken to cost twice the toll that it had reached.
+const LONGEST_WALK: usize = 6000;
+
+/// Follows one walk as searches for each of `RANKS` would.
+struct Examiner<'a> {
+    query: &'a Query,
+    zero: f32,
+    truth: &'a [Entry],
+    /// The true neighbours and their ranks, sorted.
+    ranks: Vec<(NodeId, usize)>,
+    searches: Vec<Attempt>,
+    most_steps: usize,
+}
+
+struct Attempt {
+    horizon: Horizon,
+    /// The highest toll so far.
+    paid: f32,
+    wanted: usize,
+    tolls: Vec<f32>,
+}
+
+impl Guide for Examiner<'_> {
+    const LOOKS_AHEAD: bool = false;
+
+    fn wants(&mut self, estimate: f32, steps: usize) -> bool {
+        let mut goes_on = false;
+        for search in self.searches.iter_mut().filter(|search| search.tolls.len() < search.wanted) {
+            search.paid = search.paid.max(search.horizon.toll(estimate, self.zero, steps));
+            goes_on = steps < self.most_steps;
+        }
+        goes_on
+    }
+
+    fn found(&mut self, id: NodeId, node: Node, score: f32) -> Result<()> {
+        let rank =
+            self.ranks.binary_search_by_key(&id, |each| each.0).map_or(usize::MAX, |at| self.ranks[at].1);
+        let most = reach(self.query, node, score).1;
+        for search in self.searches.iter_mut().filter(|search| search.tolls.len() < search.wanted) {
+            // A node that ties with the last true neighbour is as good.
+            if rank < search.wanted || score == self.truth[search.wanted - 1].score {
+                search.tolls.push(search.paid);
+            }
+            search.horizon.add(most)?;
+        }
+        Ok(())
+    }
+}
+
+fn is_row(node: Node) -> bool {
+    node.head().state == state::LIVE && node.head().level == 0
+}
+
+fn add_numbered(rows: &mut Rows, id: NodeId, node: Node) -> Result<()> {
+    rows.extend(&Tid(id as u64).to_bytes())?;
+    rows.extend(&node.record()[Tid::BYTES..])
+}
+
+/// Compares some nodes with all. Pointers in the result are the nodes' numbers.
+fn prepare(graph: &Graph, codec: &Codec, nodes: u32, job: &Job) -> Result<(Trial, usize)> {
+    let (count, mut seen) = (Trial::size(codec, job).min(nodes as usize / 8), 0);
+    let mut sample: Vec<(u64, NodeId)> = Vec::new();
+    let least = (u64::MAX / nodes as u64).saturating_mul(2 * count as u64);
+    graph.for_each_slot(|id, node| {
+        seen += is_row(node) as usize;
+        sample.extend(Some((mix(3, id as u64), id)).filter(|(hash, _)| is_row(node) && *hash <= least));
+        Ok(())
+    })?;
+    sample.sort_unstable();
+    let mut rows = Rows::new(codec.width());
+    for (_, id) in sample.into_iter().take(count) {
+        graph.read(id, |node| add_numbered(&mut rows, id, node))?;
+    }
+    let trial = Trial::new(codec, rows);
+    let (blocks, capacity) = (graph.blocks(), Targets::capacity(codec.width()));
+    let read = |submit: &mut dyn FnMut(Rows)| {
+        let mut rows = Rows::new(codec.width());
+        for block in blocks.clone() {
+            graph.read_block(block, |id, node| match is_row(node) {
+                true => add_numbered(&mut rows, id, node),
+                false => Ok(()),
+            })?;
+            if rows.len() >= capacity || block + 1 == blocks.end {
+                job.host.progress(Phase::Calibrating, block as usize, blocks.end as usize);
+                submit(std::mem::replace(&mut rows, Rows::new(codec.width())));
+            }
+        }
+        Ok(())
+    };
+    job.feed(read, |rows| trial.compare_rows(&rows))?;
+    Ok((trial, seen))
+}
+
+pub fn calibrate(graph: &Graph, codec: &Codec, job: &Job) -> Result<()> {
+    let root = Root::read(graph.store)?;
+    let mut tolls: [Vec<f32>; RANKS.len()] = Default::default();
+    let mut nodes = 0;
+    if root.nodes >= MIN_NODES {
+        let trial;
+        (trial, nodes) = prepare(graph, codec, root.nodes, job)?;
+        let most_steps = most_steps(root.nodes as usize);
+        for (at, query) in trial.queries.iter().enumerate() {
+            let truth = trial.nearest(at);
+            let ranks = &RANKS[..if at % DEEP_ONE_IN == 0 { RANKS.len() } else { SHALLOW_RANKS }];
+            let attempt = |rank: &f32| {
+                let wanted = truth.len().min(*rank as usize);
+                Attempt { horizon: Horizon::new(*rank as usize), paid: 0.0, wanted, tolls: Vec::new() }
+            };
+            let mut examiner = Examiner {
+                query,
+                zero: query.gauge.score(0.0),
+                truth: &truth,
+                ranks: truth.iter().enumerate().map(|(rank, entry)| (entry.tid.0 as NodeId, rank)).collect(),
+                searches: ranks.iter().map(attempt).collect(),
+                most_steps: most_steps.min(LONGEST_WALK * if graph.layout.is_coded() { 1 } else { 4 }),
+            };
+            examiner.ranks.sort_unstable();
+            let mut walk = Walk::from_top(graph, &root, 0)?;
+            walk.avoid(query.row().tid.0 as NodeId)?;
+            walk.run(graph, query, &mut examiner)?;
+            // A real search would have turned to the sweep by now, which finds everything.
+            let penalty = if walk.steps >= most_steps || walk.is_exhausted() { 1.0 } else { 2.0 };
+            for (all, mut search) in tolls.iter_mut().zip(examiner.searches) {
+                search.tolls.resize(search.wanted, penalty * search.paid);
+                all.extend(search.tolls);
+            }
+        }
+    }
+    let calibrated = if tolls[0].is_empty() { 0 } else { nodes as u32 };
+    let tolls = Tolls::of(tolls);
+    graph.edit_root(|now| {
+        (now.tolls, now.calibrated, now.changed) =
+            (tolls, calibrated, now.changed.saturating_sub(root.changed))
+    })
+}

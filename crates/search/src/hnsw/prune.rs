@@ -1,0 +1,105 @@
+//! Which of a node's candidates become its edges.
+//!
+//! A candidate is *crowded* by a shorter edge whose target is nearer to it than the node is. Those that
+//! nothing crowds are the *essential* edges, as in the HNSW paper. Coded edges then fill the places left.
+
+use super::node::{Layout, Link, Node};
+use crate::rows::Row;
+use crate::space::Space;
+use vector_ann_kernels::LANES;
+use vector_ann_kernels::edges::{self, Code};
+use vector_ann_kernels::panel::{Panel, add_dots};
+
+/// How much crowding each round of choosing accepts, as a ratio of squared distances.
+const ROUNDS: [f32; 3] = [1.0, 1.1, f32::INFINITY];
+
+#[derive(Default)]
+pub struct Choice {
+    /// Positions among the candidates, the essential ones first.
+    pub kept: Vec<usize>,
+    pub essential: usize,
+}
+
+/// `links` are sorted by length. `measure` gives the separation of one from each of those after it.
+fn choose(layout: &Layout, links: &[Link], mut measure: impl FnMut(usize, &mut [f32])) -> Choice {
+    let mut choice = Choice { kept: Vec::with_capacity(layout.degree), essential: 0 };
+    let lengths: Vec<f32> = links.iter().map(|link| link.length).collect();
+    let (mut crowding, mut apart) = (vec![0.0f32; links.len()], vec![0.0; links.len()]);
+    let mut taken = vec![false; links.len()];
+    let mut room = layout.degree.saturating_sub(links.iter().filter(|link| link.pinned).count());
+    for (round, allowed) in ROUNDS.iter().enumerate().take(if layout.is_coded() { ROUNDS.len() } else { 1 }) {
+        for (at, link) in links.iter().enumerate() {
+            if taken[at] || !link.pinned && (room == 0 || crowding[at] > *allowed) {
+                continue;
+            }
+            room -= !link.pinned as usize;
+            taken[at] = true;
+            choice.kept.push(at);
+            if room > 0 && allowed.is_finite() {
+                measure(at, &mut apart[at + 1..]);
+                for ((crowding, length), apart) in crowding.iter_mut().zip(&lengths).zip(&apart).skip(at + 1)
+                {
+                    *crowding = crowding.max(length / apart.max(f32::MIN_POSITIVE));
+                }
+            }
+        }
+        if round == 0 {
+            choice.essential = choice.kept.len();
+        }
+    }
+    choice
+}
+
+/// Chooses by the candidates' own records. It keeps its memory from one node to the next.
+#[derive(Default)]
+pub struct Pruner(Option<Panel>);
+
+impl Pruner {
+    pub fn choose(&mut self, layout: &Layout, links: &[Link], rows: &[Row]) -> Choice {
+        let Some(first) = rows.first().filter(|_| layout.space == Space::Rotated) else {
+            return choose(layout, links, |at, apart| {
+                for (apart, other) in apart.iter_mut().zip(&rows[at + 1..]) {
+                    *apart = layout.space.separation(rows[at], *other);
+                }
+            });
+        };
+        let width = first.code.len();
+        let panel = self.0.get_or_insert_with(|| Panel::new(width, rows.len()));
+        panel.clear();
+        rows.iter().for_each(|row| panel.push(row.code, 0.0, 0.0));
+        let (scales, norms): (Vec<f32>, Vec<f32>) =
+            rows.iter().map(|row| (row.scale, row.norm_squared)).unzip();
+        let mut dots = vec![[0; LANES]; rows.len().div_ceil(LANES)];
+        choose(layout, links, |at, apart| {
+            let (row, skipped) = (rows[at], (at + 1) / LANES * LANES * width);
+            dots.fill([0; LANES]);
+            add_dots(row.code, &panel.bytes()[skipped..], skipped, &mut dots);
+            let others = dots.as_flattened().iter().zip(&scales).zip(&norms).skip(at + 1);
+            for (apart, ((dot, scale), norm)) in apart.iter_mut().zip(others) {
+                *apart = row.norm_squared + norm - 2.0 * row.scale * (scale * *dot as f32);
+            }
+        })
+    }
+}
+
+/// Chooses among a node's coded edges and a new one, from the angles between their codes alone.
+///
+/// `links` are sorted by length, and `places` has the place of each in the node, or `degree` for the new one.
+pub fn choose_by_codes(node: Node, links: &[Link], places: &[usize], new: &Code) -> Choice {
+    let Layout { degree, words, stride, .. } = *node.layout;
+    let per_bit = std::f32::consts::PI / (32 * words).min(stride - crate::rows::HEAD_BYTES) as f32;
+    let roots: Vec<f32> = links.iter().map(|link| link.length.sqrt()).collect();
+    let (mut counts, mut sorted) = (vec![0; degree + 1], vec![0.0; links.len()]);
+    choose(node.layout, links, |at, apart| {
+        let code = if places[at] == degree { *new } else { node.code(places[at]) };
+        edges::differences(&code[..words], node.codes(), &mut counts);
+        counts[degree] = code.iter().zip(new).map(|(a, b)| (a ^ b).count_ones()).sum();
+        sorted.iter_mut().zip(&places[at + 1..]).for_each(|(sorted, place)| *sorted = counts[*place] as f32);
+        for ((apart, count), root) in apart.iter_mut().zip(&sorted).zip(&roots[at + 1..]) {
+            // The cosine of the angle, as a short series for the sine of its complement.
+            let lean = std::f32::consts::FRAC_PI_2 - per_bit * count;
+            let cosine = lean * (1.0 - 0.148 * lean * lean);
+            *apart = links[at].length + root * root - 2.0 * roots[at] * root * cosine;
+        }
+    })
+}

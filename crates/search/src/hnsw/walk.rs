@@ -1,0 +1,147 @@
+//! The best-first walk that searches, inserts, repairs and the calibration all make.
+//!
+//! Reading a node gives its own score and an estimate for each neighbour: from the edge's code, or for a
+//! plain link the node's own score. A neighbour waits in the frontier once for each estimate. The step to the
+//! layer below waits there too, so a walk goes down when nothing better is in sight, and can come back up.
+
+use super::graph::{Graph, Root};
+use super::node::{NO_NODE, Node, NodeId, state};
+use super::sets::Visited;
+use crate::Result;
+use crate::query::Query;
+use crate::store::Pin;
+use vector_ann_kernels::edges::{self, Residual};
+use vector_ann_kernels::select::{GROUP, Smallest};
+
+/// Decides how far a walk goes, and keeps what it finds.
+pub trait Guide {
+    /// Whether to fetch the second-best node while the best is being read.
+    const LOOKS_AHEAD: bool = true;
+    /// Whether the best estimate left is worth reading, after `steps` nodes.
+    fn wants(&mut self, estimate: f32, steps: usize) -> bool;
+    /// Takes a live node of the walk's layer.
+    fn found(&mut self, id: NodeId, node: Node, score: f32) -> Result<()>;
+}
+
+pub struct Walk {
+    level: u8,
+    frontier: Smallest,
+    targets: Vec<[NodeId; GROUP]>,
+    visited: Visited,
+    estimates: Vec<f32>,
+    pub steps: usize,
+}
+
+impl Walk {
+    /// A walk among the nodes of one layer, yet to be given a start.
+    pub fn new(graph: &Graph, level: u8) -> Walk {
+        Walk {
+            level,
+            frontier: Smallest::with_capacity(128),
+            targets: Vec::with_capacity(128),
+            visited: Visited::new(),
+            estimates: vec![f32::NAN; graph.layout.degree.next_multiple_of(GROUP)],
+            steps: 0,
+        }
+    }
+
+    pub fn from_top(graph: &Graph, root: &Root, level: u8) -> Result<Walk> {
+        let mut walk = Walk::new(graph, level);
+        let entrances =
+            root.entrances.iter().take_while(|each| each.id != NO_NODE && each.level >= level as u32);
+        for entrance in entrances {
+            let is_top = entrance.level == root.entrances[0].level;
+            walk.queue(entrance.id, if is_top { f32::MIN } else { f32::MAX })?;
+        }
+        Ok(walk)
+    }
+
+    pub fn queue(&mut self, id: NodeId, estimate: f32) -> Result<()> {
+        let mut estimates = [f32::NAN; GROUP];
+        estimates[0] = estimate;
+        self.frontier.try_reserve(1)?;
+        self.frontier.push(&estimates, 0.0);
+        crate::error::push(&mut self.targets, [id; GROUP])
+    }
+
+    /// Keeps the walk away from a node.
+    pub fn avoid(&mut self, id: NodeId) -> Result<()> {
+        self.visited.insert(id).map(drop)
+    }
+
+    pub fn is_exhausted(&self) -> bool {
+        self.frontier.peek().is_none()
+    }
+
+    #[inline]
+    fn take<'a>(&mut self, graph: &Graph<'a>, guide: &mut impl Guide) -> Result<Option<(NodeId, Pin<'a>)>> {
+        while self.frontier.peek().is_some_and(|estimate| guide.wants(estimate, self.steps))
+            && let Some(at) = self.frontier.pop()
+        {
+            let id = self.targets.as_flattened()[at];
+            if id != NO_NODE && self.visited.insert(id)? {
+                self.steps += 1;
+                return Ok(Some((id, graph.pin(id))));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Goes on until the guide has had enough or the frontier is empty.
+    pub fn run<G: Guide>(&mut self, graph: &Graph, query: &Query, guide: &mut G) -> Result<()> {
+        // On the way down, each node changes which is best, so looking ahead would be wasted.
+        let (mut ahead, mut has_arrived) = (None, false);
+        loop {
+            let next = match ahead.take() {
+                None => self.take(graph, guide)?,
+                ahead => ahead,
+            };
+            let Some((id, pin)) = next else { return Ok(()) };
+            if G::LOOKS_AHEAD && has_arrived {
+                ahead = self.take(graph, guide)?;
+            }
+            graph.read_pinned(id, pin, |node| {
+                let head = node.head();
+                // The slot may have been freed, and used again, since the edge to it was read.
+                if !matches!(head.state, state::LIVE | state::DOOMED) || head.level < self.level {
+                    return Ok(());
+                }
+                let score = query.score(node.row());
+                self.expand(node, query, score)?;
+                if head.level > self.level {
+                    return self.queue(head.next.get(), score);
+                }
+                has_arrived = true;
+                if head.state == state::LIVE { guide.found(id, node, score) } else { Ok(()) }
+            })?;
+        }
+    }
+
+    #[inline]
+    fn expand(&mut self, node: Node, query: &Query, score: f32) -> Result<()> {
+        if node.layout.is_coded() {
+            let row = node.row();
+            // A product changes along an edge by the edge's own product with the query's direction.
+            let (scale, distance, weight) =
+                if query.gauge.is_product() { (0.0, 1.0, 0.0) } else { (row.scale, score, 1.0) };
+            let residual = Residual { point: &query.point, node: (row.code, scale), distance };
+            edges::estimate(&residual, score, weight, node.lengths(), node.codes(), &mut self.estimates);
+        } else {
+            for (estimate, target) in self.estimates.iter_mut().zip(node.targets()) {
+                *estimate = if *target == NO_NODE.to_le_bytes() { f32::NAN } else { score };
+            }
+        }
+        for (stored, estimates) in node.targets().chunks(GROUP).zip(self.estimates.as_chunks_mut().0) {
+            let mut targets = [NO_NODE; GROUP];
+            for ((target, stored), estimate) in targets.iter_mut().zip(stored).zip(estimates.iter_mut()) {
+                *target = u32::from_le_bytes(*stored);
+                let known = self.visited.surely_contains(*target) as u32;
+                *estimate = f32::from_bits(estimate.to_bits() | (known * f32::NAN.to_bits()));
+            }
+            self.frontier.try_reserve(1)?;
+            self.frontier.push(estimates, 0.0);
+            crate::error::push(&mut self.targets, targets)?;
+        }
+        Ok(())
+    }
+}
