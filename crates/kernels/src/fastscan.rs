@@ -27,9 +27,14 @@ fn byte_of(row: usize) -> usize {
     row % 16 * 2 + row / 16
 }
 
-pub fn put_row(block: &mut [u8], row: usize, codes: &[u8]) {
-    for (column, pair) in block.as_chunks_mut::<BLOCK_ROWS>().0.iter_mut().zip(codes.as_chunks::<2>().0) {
-        column[byte_of(row)] = pair[0] | pair[1] << 4;
+/// Packs codes two to a byte.
+pub fn fuse(codes: &[u8]) -> impl Iterator<Item = u8> {
+    codes.as_chunks().0.iter().map(|[low, high]| low | high << 4)
+}
+
+pub fn put_row(block: &mut [u8], row: usize, fused: impl Iterator<Item = u8>) {
+    for (column, pair) in block.as_chunks_mut::<BLOCK_ROWS>().0.iter_mut().zip(fused) {
+        column[byte_of(row)] = pair;
     }
 }
 
@@ -48,13 +53,41 @@ dispatch! {
         limit: f32,
         scores: &mut [f32; BLOCK_ROWS],
     ) -> u32 {
-        let sums = L::look_up(codes.as_chunks().0, tables.as_flattened().as_chunks().0);
-        for (row, sum) in sums.as_flattened().iter().enumerate() {
-            scores[row] = terms.bias[row] + terms.factor[row] * (scale.step * *sum as f32 + scale.start);
-        }
-        let halves = scores.as_chunks::<16>().0;
-        L::at_most(&halves[0], limit) as u32 | (L::at_most(&halves[1], limit) as u32) << 16
+        finish::<L>(L::look_up(codes.as_chunks().0, tables.as_flattened().as_chunks().0), terms, scale, limit, scores)
     }
+}
+
+dispatch! {
+    /// As [`score_block`], for the rows' [`fused_codes`] one after another and tables of 256 entries.
+    pub fn score_fused<L>(
+        terms: &Terms,
+        codes: &[u8],
+        tables: &[[u8; 256]],
+        scale: TableScale,
+        limit: f32,
+        scores: &mut [f32; BLOCK_ROWS],
+    ) -> u32 {
+        let mut sums = [[0; 16]; 2];
+        for (sum, codes) in sums.as_flattened_mut().iter_mut().zip(codes.chunks_exact(tables.len())) {
+            *sum = codes.iter().zip(tables).map(|(code, table)| table[*code as usize] as u16).sum();
+        }
+        finish::<L>(sums, terms, scale, limit, scores)
+    }
+}
+
+#[inline(always)]
+fn finish<L: Lanes>(
+    sums: [[u16; 16]; 2],
+    terms: &Terms,
+    scale: TableScale,
+    limit: f32,
+    scores: &mut [f32; BLOCK_ROWS],
+) -> u32 {
+    for (row, sum) in sums.as_flattened().iter().enumerate() {
+        scores[row] = terms.bias[row] + terms.factor[row] * (scale.step * *sum as f32 + scale.start);
+    }
+    let halves = scores.as_chunks::<16>().0;
+    L::at_most(&halves[0], limit) as u32 | (L::at_most(&halves[1], limit) as u32) << 16
 }
 
 #[cfg(test)]
@@ -70,7 +103,7 @@ mod tests {
             let rows: Vec<Vec<u8>> =
                 (0..BLOCK_ROWS).map(|_| (0..parts).map(|_| rng.u8(..16)).collect()).collect();
             let mut block = vec![0; parts * 16];
-            rows.iter().enumerate().for_each(|(at, codes)| put_row(&mut block, at, codes));
+            rows.iter().enumerate().for_each(|(at, codes)| put_row(&mut block, at, fuse(codes)));
             let terms = Terms { bias: std::array::from_fn(|row| row as f32), factor: [2.0; BLOCK_ROWS] };
             let scale = TableScale { step: 0.5, start: 1.0 };
             let expected: [f32; BLOCK_ROWS] = std::array::from_fn(|row| {
@@ -84,9 +117,16 @@ mod tests {
             });
             assert_eq!(scores, expected);
             assert!((0..BLOCK_ROWS).all(|row| (mask >> row & 1 == 1) == (expected[row] <= expected[7])));
-            assert!(
-                fused_codes(&block, 20).flat_map(|pair| [pair & 15, pair >> 4]).eq(rows[20].iter().copied())
-            );
+            let fused: Vec<u8> = (0..BLOCK_ROWS).flat_map(|row| fused_codes(&block, row)).collect();
+            let fuse_tables =
+                |[low, high]: &[[u8; 16]; 2]| std::array::from_fn(|code| low[code % 16] + high[code / 16]);
+            let short: Vec<[u8; 256]> = tables.as_chunks().0.iter().map(fuse_tables).collect();
+            let by_short_tables = on_every_level(|| {
+                let mut scores = [0.0; BLOCK_ROWS];
+                let mask = score_fused(&terms, &fused, &short, scale, expected[7], &mut scores);
+                (scores, mask)
+            });
+            assert_eq!(by_short_tables, (scores, mask));
         }
     }
 }

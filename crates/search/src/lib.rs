@@ -9,6 +9,7 @@ pub mod hnsw;
 pub mod index;
 pub mod ivfpq;
 pub mod job;
+pub mod join;
 pub mod kmeans;
 pub mod query;
 pub mod rows;

@@ -120,6 +120,10 @@ impl Targets {
         self.rows.is_empty()
     }
 
+    pub fn bytes(&self) -> usize {
+        self.panel.bytes().len() + 24 * self.len()
+    }
+
     pub fn blur(&self, row: usize) -> Blur {
         self.rows[row].1
     }

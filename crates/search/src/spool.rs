@@ -38,6 +38,11 @@ impl<'a> Spool<'a> {
         self.len() == 0
     }
 
+    /// Unwinds if the job has been cancelled.
+    pub fn poll(&self) {
+        self.host.poll();
+    }
+
     pub fn is_in_memory(&self) -> bool {
         self.file.is_none()
     }

@@ -14,6 +14,9 @@ use crate::{Result, Tid};
 use serde::{Deserialize, Serialize};
 use vector_ann_kernels::rotation::mix;
 
+/// The share of the allowed misses that unread lists may cause; the rest is for the product codes.
+pub const LIST_MISS_SHARE: f32 = 0.85;
+
 /// One row in 16 is kept out of training, so that it can stand in for an unseen query.
 pub fn is_held_out(tid: Tid) -> bool {
     mix(0, tid.0).is_multiple_of(16)
@@ -45,7 +48,10 @@ impl Calibration {
         let read = |submit: &mut dyn FnMut((u32, Targets))| {
             directory.lists().enumerate().try_for_each(|(at, list)| {
                 job.host.progress(Phase::Calibrating, at, directory.len());
-                list.read_targets(store, codec, |_| true, &mut |targets| submit((at as u32, targets)))
+                list.targets(store, codec, |_| true)?
+                    .into_iter()
+                    .for_each(|targets| submit((at as u32, targets)));
+                Ok(())
             })
         };
         job.feed(read, |(list, targets)| trial.compare(list, &targets))?;

@@ -148,31 +148,33 @@ impl List {
         })
     }
 
-    /// Hands `submit` the live rows that `keep` accepts, a panel at a time.
-    pub fn read_targets(
+    /// The live rows that `keep` accepts, in panels.
+    pub fn targets(
         &self,
         store: &dyn Store,
         codec: &Codec,
         keep: impl Fn(Tid) -> bool,
-        submit: &mut dyn FnMut(Targets),
-    ) -> Result<()> {
-        let capacity = Targets::capacity(codec.width());
-        let empty = || {
-            Targets::new(codec.width(), capacity.min(self.entry.packed as usize), codec.metric == Metric::Ip)
-        };
-        // Submitting may take long, so it waits until no page is locked.
-        let (mut full, mut targets) = (Vec::new(), empty());
+    ) -> Result<Vec<Targets>> {
+        let (capacity, mut panels) = (Targets::capacity(codec.width()), Vec::<Targets>::new());
+        let mut expected = self.entry.packed as usize;
         self.read(store, &mut |records| {
-            for row in Row::live(records, self.stride).filter(|row| keep(row.tid)) {
-                targets.push(row);
-                if targets.len() == capacity {
-                    full.push(std::mem::replace(&mut targets, empty()));
+            for record in records.chunks_exact(self.stride) {
+                let tid = Tid::read(record);
+                if tid != Tid::DEAD && keep(tid) {
+                    if panels.last().is_none_or(|last| last.len() == capacity) {
+                        panels.push(Targets::new(
+                            codec.width(),
+                            capacity.min(expected),
+                            codec.metric == Metric::Ip,
+                        ));
+                    }
+                    panels.last_mut().into_iter().for_each(|last| last.push(Row::parse(record)));
                 }
+                expected = expected.saturating_sub(1);
             }
             Ok(())
         })?;
-        full.into_iter().chain([targets]).filter(|targets| !targets.is_empty()).for_each(submit);
-        Ok(())
+        Ok(panels)
     }
 
     pub fn reap(&self, store: &dyn Store, reaper: &mut Reaper) -> Result<()> {

@@ -30,7 +30,7 @@ pub const MAX_LISTS: u32 = 32_768;
 pub struct Model {
     pub quantizer: Quantizer,
     directory: Extent,
-    lists: u32,
+    pub lists: u32,
     /// The greatest distance from the zero vector to a centroid.
     reach: f32,
     /// How many rows there were when all the lists were last chosen, and how many have been packed since.

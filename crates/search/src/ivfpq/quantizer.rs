@@ -121,7 +121,7 @@ impl Quantizer {
             let factor = length * (centroid.len() as f32).sqrt()
                 / product::dot(&residual, &self.book, &codes).max(least);
             let bias = || length * length + 2.0 * factor * product::dot(centroid, &self.book, &codes);
-            blocks.push(&codes, if is_product { 0.0 } else { bias() }, factor);
+            blocks.push(fastscan::fuse(&codes), if is_product { 0.0 } else { bias() }, factor);
             spread += length * length;
         }
         let spread = spread / blocks.rows.max(1) as f32;
@@ -161,7 +161,12 @@ impl Blocks {
         Blocks { words: Vec::new(), block_bytes: quantizer.block_bytes(), rows: 0 }
     }
 
-    pub fn push(&mut self, codes: &[u8], bias: f32, factor: f32) {
+    /// Adds a row of another block.
+    pub fn copy_row(&mut self, (terms, codes): (&Terms, &[u8]), row: usize) {
+        self.push(fastscan::fused_codes(codes, row), terms.bias[row], terms.factor[row]);
+    }
+
+    fn push(&mut self, fused: impl Iterator<Item = u8>, bias: f32, factor: f32) {
         let (start, row) = (self.rows / BLOCK_ROWS * self.block_bytes / 4, self.rows % BLOCK_ROWS);
         if row == 0 {
             self.words.extend([f32::NAN; BLOCK_ROWS]);
@@ -170,7 +175,7 @@ impl Blocks {
         let (terms, block) =
             Terms::mut_from_prefix(self.words[start..].as_mut_bytes()).expect("words are aligned");
         (terms.bias[row], terms.factor[row]) = (bias, factor);
-        fastscan::put_row(block, row, codes);
+        fastscan::put_row(block, row, fused);
         self.rows += 1;
     }
 
@@ -185,6 +190,11 @@ impl Blocks {
 
 pub fn blocks_in(bytes: &[u8], block_bytes: usize) -> impl Iterator<Item = (&Terms, &[u8])> {
     bytes.chunks_exact(block_bytes).map(|block| Terms::ref_from_prefix(block).expect("blocks are aligned"))
+}
+
+/// How many standard deviations a product code's estimate is given, to miss little beside `miss`.
+pub fn deviations_for(miss: f32) -> f32 {
+    (0.35 - 0.42 * miss.ln()).max(1.0)
 }
 
 /// One query's look-up tables.

@@ -3,9 +3,10 @@
 //! Each stage gives an optimistic score, and a row goes on to the next only once that beats all that waits
 //! there. Nothing is thrown away, so the search can go on for as long as it is asked.
 
+use super::calibration::LIST_MISS_SHARE;
 use super::directory::{Directory, Route, Stop};
 use super::list::{List, Summary};
-use super::quantizer::{Tables, blocks_in};
+use super::quantizer::{Tables, blocks_in, deviations_for};
 use crate::index::{Candidates, Effort, Want};
 use crate::query::{Caution, Query, Scored};
 use crate::rows::{HEAD_BYTES, Row};
@@ -17,15 +18,8 @@ use std::collections::BinaryHeap;
 use vector_ann_kernels::fastscan::{BLOCK_ROWS, score_block};
 use vector_ann_kernels::select::Smallest;
 
-/// The share of the allowed misses that unread lists may cause; the rest is for the product codes.
-pub const LIST_MISS_SHARE: f32 = 0.85;
 /// Rows are refined this many at a time, so that their waits for memory overlap.
 const REFINE_BATCH: usize = 8;
-
-/// How many standard deviations a product code's estimate is given, to miss little beside `miss`.
-pub fn deviations_for(miss: f32) -> f32 {
-    (0.35 - 0.42 * miss.ln()).max(1.0)
-}
 
 pub struct Search {
     directory: Directory,

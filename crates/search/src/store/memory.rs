@@ -1,4 +1,4 @@
-//! Pages in a vector: for the index that a join makes for itself, and for tests.
+//! Pages in a vector, for tests: it can crash after any WAL record, and interrupt a reader.
 
 use super::{Block, Page, Store, Writers};
 use std::cell::{Cell, RefCell};

@@ -9,6 +9,7 @@ pub mod chain;
 mod extent;
 pub mod memory;
 pub mod records;
+pub mod scratch;
 
 pub use extent::Extent;
 

@@ -2,5 +2,6 @@
 
 mod crashes;
 mod ivfpq;
+mod joins;
 mod searches;
 mod table;

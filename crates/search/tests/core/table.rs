@@ -38,7 +38,7 @@ pub struct Table {
     pub store: Rc<MemoryStore>,
     pub metric: Metric,
     pub rows: BTreeMap<Tid, Vec<f32>>,
-    added: usize,
+    pub added: usize,
 }
 
 struct Heap<'a, F>(&'a Table, &'a [f32], F);

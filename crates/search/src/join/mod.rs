@@ -1,0 +1,342 @@
+//! The kNN join: for each of many queries, the nearest of a set of targets.
+//!
+//! After Günther, Thiele and Lehner, "Fast Approximated Nearest Neighbor Joins For Relational Database
+//! Systems", BTW 2019. This file chooses among the strategies; `docs/join.md` describes them.
+
+mod confidence;
+mod cost;
+mod direct;
+mod lists;
+mod product;
+mod queries;
+mod report;
+mod scratch;
+mod single;
+mod verify;
+
+pub use cost::Estimate;
+pub use queries::Queries;
+pub use report::Report;
+
+use crate::codec::Metric;
+use crate::index::{Found, Index, MethodId, Nearest};
+use crate::job::Job;
+use crate::spool::Spool;
+use crate::{Result, Tid, TidSet};
+use cost::Costs;
+use scratch::{Kept, ScratchIndex};
+use verify::{Selection, Side};
+use zerocopy::{FromBytes, IntoBytes};
+
+/// Stands for a target in the answers. Only the [`Source`] knows what it means.
+pub type Key = Tid;
+pub type Visit<'a> = &'a mut dyn FnMut(Key, &[f32]) -> Result<()>;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum JoinMethod {
+    Auto,
+    Exact,
+    /// Ranks by product codes, and returns their estimates as distances.
+    Pq,
+    /// Shortlists by product codes, and ranks by exact distances.
+    PqVerify,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Codes {
+    Auto,
+    /// Tables of 16 entries, one for each part of a code.
+    Long,
+    /// Tables of 256 entries, one for each two parts.
+    Short,
+}
+
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub metric: Metric,
+    pub k: usize,
+    pub max_distance: f64,
+    pub recall: f32,
+    pub method: JoinMethod,
+    /// Each query takes lists until they hold `alpha * k` targets, with probability `confidence`.
+    pub alpha: Option<f32>,
+    pub confidence: f32,
+    /// `pvf * k` candidates are verified for each query.
+    pub pvf: Option<f32>,
+    pub codes: Codes,
+}
+
+impl Settings {
+    pub fn new(metric: Metric, k: usize, recall: f32) -> Settings {
+        let (method, codes) = (JoinMethod::Auto, Codes::Auto);
+        Settings {
+            metric,
+            k,
+            max_distance: f64::INFINITY,
+            recall,
+            method,
+            alpha: None,
+            confidence: 0.8,
+            pvf: None,
+            codes,
+        }
+    }
+
+    /// Resolves what the controls imply for the method.
+    fn settled(self) -> Settings {
+        let wants_codes = self.alpha.is_some() || self.pvf.is_some() || self.codes != Codes::Auto;
+        let method = match self.method {
+            _ if self.metric == Metric::L1 || self.recall >= 1.0 => JoinMethod::Exact,
+            JoinMethod::Auto if wants_codes => JoinMethod::PqVerify,
+            method => method,
+        };
+        Settings { method, ..self }
+    }
+
+    fn is_exact(&self) -> bool {
+        self.method == JoinMethod::Exact
+    }
+
+    fn uses_product_codes(&self) -> bool {
+        matches!(self.method, JoinMethod::Pq | JoinMethod::PqVerify)
+    }
+}
+
+/// The table under an index.
+pub trait Table {
+    /// Shows `visit` each row of `tids` that is visible, with its position in `tids`. With `test`, only
+    /// targets count, and each comes with its key.
+    fn fetch(
+        &mut self,
+        tids: &[Tid],
+        test: bool,
+        visit: &mut dyn FnMut(usize, Key, &[f32]) -> Result<()>,
+    ) -> Result<()>;
+}
+
+/// The target side. A join calls `read` or `select`, and only once.
+pub trait Source: Table {
+    fn estimate(&self) -> Estimate;
+    /// Shows `visit` every target that has a vector.
+    fn read(&mut self, visit: Visit) -> Result<()>;
+    /// Shows `visit` each target's row, as the index points at it, and its key.
+    fn select(&mut self, visit: &mut dyn FnMut(Tid, Key) -> Result<()>) -> Result<()>;
+}
+
+/// What has been learned about the targets, and is kept for the next batch of queries.
+enum Known<'a> {
+    Nothing,
+    /// Pairs of a row pointer and a key.
+    Selected(Spool<'a>),
+    Kept(Kept<'a>),
+    Indexed(ScratchIndex<'a>),
+}
+
+pub struct Join<'a> {
+    settings: Settings,
+    job: &'a Job<'a>,
+    source: &'a mut dyn Source,
+    /// It holds every target that has a vector, under the join's metric.
+    index: Option<&'a Index>,
+    known: Known<'a>,
+    pub report: Report,
+}
+
+impl<'a> Join<'a> {
+    pub fn new(
+        settings: Settings,
+        source: &'a mut dyn Source,
+        index: Option<&'a Index>,
+        job: &'a Job,
+    ) -> Join<'a> {
+        let settings = settings.settled();
+        let has_lists =
+            |index: &&Index| !settings.uses_product_codes() || index.method_id() == MethodId::Ivfpq;
+        let index =
+            index.filter(|index| index.codec().is_some() && settings.metric != Metric::L1).filter(has_lists);
+        Join { settings, job, source, index, known: Known::Nothing, report: Report::default() }
+    }
+
+    /// Each query's nearest targets, in order. Unless `is_last`, more batches will follow.
+    pub fn run(&mut self, queries: &Queries, is_last: bool) -> Result<Vec<Vec<Found>>> {
+        let mut answers = Answers::new(&self.settings, queries.len());
+        let mut todo: Vec<u32> = (0..queries.len() as u32).collect();
+        self.report.queries += queries.len();
+        if let (Some(index), Known::Nothing) = (self.index, &self.known) {
+            todo = self.without_reading(index, queries, todo, &mut answers)?;
+        }
+        if !todo.is_empty() {
+            match self.index.filter(|_| self.should_select(queries, todo.len())) {
+                Some(index) => self.by_selection(index, queries, &todo, &mut answers)?,
+                None => self.by_reading(queries, &todo, is_last, &mut answers)?,
+            }
+        }
+        Ok(answers.0.into_iter().map(Nearest::into_sorted).collect())
+    }
+
+    fn costs(&self, queries: &Queries, count: usize) -> Result<Costs> {
+        Costs::new(
+            &self.settings,
+            self.source.estimate(),
+            self.index,
+            queries.dimensions(),
+            count,
+            self.job.threads(),
+        )
+    }
+
+    /// Tests only the index's candidates, where that beats a pass over the targets. Returns the queries left.
+    fn without_reading(
+        &mut self,
+        index: &Index,
+        queries: &Queries,
+        todo: Vec<u32>,
+        answers: &mut Answers,
+    ) -> Result<Vec<u32>> {
+        let (estimate, costs) = (self.source.estimate(), self.costs(queries, todo.len())?);
+        let by_pass = costs.reading(estimate.rows).min(costs.scan() + costs.selected(estimate.rows));
+        let by_lists = if estimate.is_whole_table { costs.lists(estimate.rows) } else { f64::INFINITY };
+        let forced = self.settings.uses_product_codes();
+        let mut side = Side { index, table: &mut *self.source, selection: None };
+        let todo =
+            if estimate.is_whole_table && (forced || by_lists < by_pass.min(costs.single(estimate.rows))) {
+                lists::join(&mut side, queries, todo, &self.settings, answers, self.job, &mut self.report)?
+            } else if estimate.can_test && !forced {
+                todo
+            } else {
+                return Ok(todo);
+            };
+        if costs.single(estimate.rows) * todo.len() as f64 > by_pass * queries.len() as f64 {
+            return Ok(todo);
+        }
+        single::join(
+            &mut side,
+            queries,
+            todo,
+            &self.settings,
+            costs.tests_worth(by_pass),
+            answers,
+            &mut self.report,
+        )
+    }
+
+    fn should_select(&self, queries: &Queries, count: usize) -> bool {
+        match self.known {
+            Known::Nothing => {}
+            Known::Selected(_) => return true,
+            Known::Kept(_) | Known::Indexed(_) => return false,
+        }
+        // Selecting tells the true number of targets, so it wins wherever a wrong estimate would hurt.
+        let estimate = self.source.estimate();
+        let rows = (4.0 * estimate.rows).min(estimate.table_rows).max(estimate.rows);
+        self.settings.uses_product_codes()
+            || self
+                .costs(queries, count)
+                .is_ok_and(|costs| costs.scan() + costs.selected(rows) < costs.reading(rows))
+    }
+
+    fn by_selection(
+        &mut self,
+        index: &Index,
+        queries: &Queries,
+        todo: &[u32],
+        answers: &mut Answers,
+    ) -> Result<()> {
+        let costs = self.costs(queries, todo.len())?;
+        if let Known::Nothing = self.known {
+            let mut pairs = Spool::new(self.job.host, 16, self.job.memory / 16);
+            let select = || self.source.select(&mut |tid, key| pairs.extend([tid.0, key.0].as_bytes()));
+            self.report.timed("select targets", select)?;
+            self.report.targets = pairs.len();
+            self.known = Known::Selected(pairs);
+        }
+        let Known::Selected(pairs) = &self.known else { unreachable!("the targets were just selected") };
+        for range in pairs.ranges(self.job.memory / 4 / (TidSet::BYTES_PER_MEMBER + 40) * 16) {
+            let pair = |bytes: &[u8]| <[u64; 2]>::read_from_bytes(bytes).map_or([0; 2], |pair| pair).map(Tid);
+            let selection = Selection::new(pairs.read(range)?.chunks_exact(16).map(pair))?;
+            let rows = selection.len() as f64;
+            let mut side = Side { index, table: &mut *self.source, selection: Some(&selection) };
+            let mut todo = todo.to_vec();
+            if self.settings.uses_product_codes() || costs.lists(rows) < costs.fetching(rows) {
+                todo = lists::join(
+                    &mut side,
+                    queries,
+                    todo,
+                    &self.settings,
+                    answers,
+                    self.job,
+                    &mut self.report,
+                )?;
+            }
+            side.finish(queries, todo, &self.settings, &costs, answers, self.job, &mut self.report)?;
+        }
+        Ok(())
+    }
+
+    /// Compares targets as they are read. Once there are too many for that, the rest get an index.
+    fn by_reading(
+        &mut self,
+        queries: &Queries,
+        todo: &[u32],
+        is_last: bool,
+        answers: &mut Answers,
+    ) -> Result<()> {
+        let (settings, job, costs) = (&self.settings, self.job, self.costs(queries, todo.len())?);
+        let enough = costs.rows_worth_indexing();
+        if let Known::Nothing = self.known {
+            // Later batches need all the targets again.
+            let streamed = if is_last && self.source.estimate().rows < enough { enough as usize } else { 0 };
+            let (mut kept, mut count) = (Kept::new(job, queries.dimensions()), 0);
+            let read = |visit: Visit| {
+                self.source.read(&mut |key, vector| {
+                    queries.check(vector)?;
+                    count += 1;
+                    if count <= streamed { visit(key, vector) } else { kept.push(key, vector) }
+                })
+            };
+            direct::join(read, queries, todo, settings, answers, job, &mut self.report)?;
+            self.report.targets = count;
+            self.known = if kept.len() as f64 > enough / 2.0 {
+                Known::Indexed(self.report.timed("build an index", || kept.index(settings.metric, job))?)
+            } else {
+                Known::Kept(kept)
+            };
+        }
+        match &mut self.known {
+            Known::Kept(kept) => direct::join(
+                |visit| kept.read(visit),
+                queries,
+                todo,
+                settings,
+                answers,
+                job,
+                &mut self.report,
+            ),
+            Known::Indexed(ScratchIndex { index, kept }) => {
+                let mut side = Side { index, table: kept, selection: None };
+                let todo =
+                    lists::join(&mut side, queries, todo.to_vec(), settings, answers, job, &mut self.report)?;
+                let todo =
+                    single::join(&mut side, queries, todo, settings, usize::MAX, answers, &mut self.report)?;
+                debug_assert!(todo.is_empty());
+                Ok(())
+            }
+            Known::Nothing | Known::Selected(_) => unreachable!("the targets were just read"),
+        }
+    }
+}
+
+/// Each query's nearest targets so far. Every target is offered to a query once at most.
+struct Answers(Vec<Nearest>, f64);
+
+impl Answers {
+    fn new(settings: &Settings, queries: usize) -> Answers {
+        Answers(vec![Nearest::new(settings.k); queries], settings.max_distance)
+    }
+
+    fn offer(&mut self, query: u32, targets: impl IntoIterator<Item = Found>) -> Result<()> {
+        let (nearest, max_distance) = (&mut self.0[query as usize], self.1);
+        let near = |target: &Found| max_distance == f64::INFINITY || target.distance <= max_distance;
+        targets.into_iter().filter(near).try_for_each(|target| nearest.offer(target).map(drop))
+    }
+}
