@@ -5,9 +5,24 @@ pub mod error;
 #[macro_use]
 pub mod fmgr;
 
+mod index;
+mod join;
+mod nodes;
+mod planner;
+mod scan;
+mod settings;
+mod storage;
 pub mod types;
 
 pgrx::pg_module_magic!(name, version);
+
+#[pgrx::pg_guard]
+pub extern "C-unwind" fn _PG_init() {
+    settings::define();
+    index::define_options();
+    scan::register();
+    planner::install();
+}
 
 include!(concat!(env!("OUT_DIR"), "/install_script.rs"));
 

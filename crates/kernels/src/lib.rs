@@ -33,6 +33,12 @@ pub fn prefetch(bytes: &[u8]) {
     bytes.chunks(64).for_each(|line| prefetch_address(line.as_ptr()));
 }
 
+/// Starts loading `len` bytes, which need not be valid.
+#[inline]
+pub fn prefetch_span(start: *const u8, len: usize) {
+    (0..len + start.addr() % 64).step_by(64).for_each(|offset| prefetch_address(start.wrapping_add(offset)));
+}
+
 /// Starts loading one cache line. The address need not be valid.
 #[inline(always)]
 #[allow(clippy::not_unsafe_ptr_arg_deref, reason = "a prefetch does not dereference")]

@@ -168,6 +168,11 @@ impl Ranker {
         Ok(())
     }
 
+    /// Whether every row is equally far, as from a NULL query.
+    pub fn all_tie(&self) -> bool {
+        self.all_tie
+    }
+
     pub fn is_exact(&self) -> bool {
         matches!(self.source, Source::Exact(_))
     }

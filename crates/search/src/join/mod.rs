@@ -31,6 +31,7 @@ use zerocopy::{FromBytes, IntoBytes};
 /// Stands for a target in the answers. Only the [`Source`] knows what it means.
 pub type Key = Tid;
 pub type Visit<'a> = &'a mut dyn FnMut(Key, &[f32]) -> Result<()>;
+pub type VisitRow<'a> = &'a mut dyn FnMut(usize, Key, &[f32]) -> Result<()>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum JoinMethod {
@@ -106,12 +107,7 @@ impl Settings {
 pub trait Table {
     /// Shows `visit` each row of `tids` that is visible, with its position in `tids`. With `test`, only
     /// targets count, and each comes with its key.
-    fn fetch(
-        &mut self,
-        tids: &[Tid],
-        test: bool,
-        visit: &mut dyn FnMut(usize, Key, &[f32]) -> Result<()>,
-    ) -> Result<()>;
+    fn fetch(&mut self, tids: &[Tid], test: bool, visit: VisitRow) -> Result<()>;
 }
 
 /// The target side. A join calls `read` or `select`, and only once.

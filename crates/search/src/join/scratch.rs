@@ -1,6 +1,6 @@
 //! Targets that the join keeps for itself, and the index that it may build on them.
 
-use super::{Key, Table, Visit};
+use super::{Key, Table, Visit, VisitRow};
 use crate::codec::Metric;
 use crate::index::{Builder, Index, MethodId, Options};
 use crate::job::Job;
@@ -70,12 +70,7 @@ impl<'a> Kept<'a> {
 }
 
 impl Table for Kept<'_> {
-    fn fetch(
-        &mut self,
-        tids: &[Tid],
-        _: bool,
-        visit: &mut dyn FnMut(usize, Key, &[f32]) -> Result<()>,
-    ) -> Result<()> {
+    fn fetch(&mut self, tids: &[Tid], _: bool, visit: VisitRow) -> Result<()> {
         for (at, tid) in tids.iter().enumerate() {
             self.records.poll();
             self.read_range(tid.0 as usize - 1..tid.0 as usize, &mut |key, vector| visit(at, key, vector))?;

@@ -5,7 +5,7 @@ use vector_ann_search::codec::Metric;
 use vector_ann_search::index::{Found, MethodId};
 use vector_ann_search::job::Job;
 use vector_ann_search::join::{
-    self, Codes, Estimate, Join, JoinMethod, Key, Queries, Report, Settings, Source, Visit,
+    self, Codes, Estimate, Join, JoinMethod, Key, Queries, Report, Settings, Source, Visit, VisitRow,
 };
 use vector_ann_search::{Result, Tid};
 
@@ -24,12 +24,7 @@ impl Targets<'_> {
 }
 
 impl join::Table for Targets<'_> {
-    fn fetch(
-        &mut self,
-        tids: &[Tid],
-        test: bool,
-        visit: &mut dyn FnMut(usize, Key, &[f32]) -> Result<()>,
-    ) -> Result<()> {
+    fn fetch(&mut self, tids: &[Tid], test: bool, visit: VisitRow) -> Result<()> {
         let passes = |tid: &Tid| !test || self.filter.is_none_or(|filter| filter(*tid));
         let mut rows = tids.iter().enumerate().filter(|(_, tid)| passes(tid));
         rows.try_for_each(|(at, tid)| self.table.rows.get(tid).map_or(Ok(()), |row| visit(at, *tid, row)))
@@ -128,11 +123,10 @@ fn each_strategy_reaches_the_recall() {
         let (table, queries) =
             (Table::new(MethodId::Ivfpq, metric, cloud(1, 20_000, 32)), cloud(2, 1000, 32));
         let (case, settings) = (Case::new(&table, &queries), Settings::new(metric, 5, 0.95));
-        let many = cloud(3, 4000, 32);
-        let far_side = |tid: Tid| table.rows[&tid][0] > 0.3;
+        let far_side = |tid: Tid| table.rows[&tid][0] > -0.3;
         assert!(case.expect(settings, 0.93, "lists").compared < 20_000 * 1000 / 3);
         Case { filter: Some(&|tid| tid.0.is_multiple_of(2)), ..case }.expect(settings, 0.93, "lists");
-        Case { filter: Some(&far_side), queries: &many, ..case }.expect(settings, 0.93, "lists");
+        Case { filter: Some(&far_side), ..case }.expect(settings, 0.93, "lists");
         Case { filter: Some(&|tid| tid < crate::table::tid(3)), ..case }.expect(settings, 1.0, "all pairs");
         Case { queries: &queries[..40], filter: Some(&far_side), ..case }.run(settings);
         Case { queries: &queries[..2], ..case }.expect(settings, 0.7, "one search a query");

@@ -1,0 +1,203 @@
+//! The index access methods. They share every callback; [`METHODS`] holds what differs.
+
+mod build;
+mod errors;
+mod options;
+mod scan;
+mod write;
+
+pub use build::phase_number;
+pub use errors::OrRaise;
+pub use options::define as define_options;
+
+use crate::fmgr::exported_name;
+use crate::nodes::new_node;
+use crate::settings::{IVFFLAT_PROBES, IVFPQ_PROBES, TARGET_RECALL};
+use crate::storage::Buffers;
+use crate::types::Kind;
+use pgrx::pg_sys::{self, Oid};
+use pgrx::{GucSetting, pg_guard};
+use std::ptr::fn_addr_eq;
+use std::rc::Rc;
+use vector_ann_search::codec::Metric;
+use vector_ann_search::index::{Effort, Index, MethodId};
+
+pub struct AccessMethod {
+    id: MethodId,
+    /// The setting that, if not zero, takes over from the target recall.
+    knob: &'static GucSetting<i32>,
+    options: &'static [options::IntegerOption],
+}
+
+static METHODS: [AccessMethod; 2] = [
+    AccessMethod {
+        id: MethodId::Ivfpq,
+        knob: &IVFPQ_PROBES,
+        options: &[options::LISTS, options::CODE_BYTES],
+    },
+    // pgvector's name for its inverted index.
+    AccessMethod { id: MethodId::Ivfpq, knob: &IVFFLAT_PROBES, options: &[options::LISTS] },
+];
+
+sql_functions! {
+    fn ivfpq_handler() -> *mut pg_sys::IndexAmRoutine { routine(0) }
+    fn ivfflat_handler() -> *mut pg_sys::IndexAmRoutine { routine(1) }
+}
+
+fn routine(method: usize) -> *mut pg_sys::IndexAmRoutine {
+    let routine = new_node::<pg_sys::IndexAmRoutine>();
+    (routine.amcanorderbyop, routine.amoptionalkey, routine.amusemaintenanceworkmem) = (true, true, true);
+    routine.ambuild = Some(build::build);
+    routine.ambuildempty = Some(build::build_empty);
+    routine.ambuildphasename = Some(build::phase_name);
+    routine.aminsert = Some(write::insert);
+    routine.ambulkdelete = Some(write::bulk_delete);
+    routine.amvacuumcleanup = Some(write::clean_up);
+    routine.amcostestimate = Some(scan::estimate_cost);
+    routine.amoptions = Some(options::PARSERS[method]);
+    routine.amvalidate = Some(validate);
+    routine.ambeginscan = Some(scan::begin);
+    routine.amrescan = Some(scan::rescan);
+    routine.amgettuple = Some(scan::next);
+    routine.amendscan = Some(scan::end);
+    routine
+}
+
+/// An operator class is one of our distances as its ordering operator, and nothing else.
+#[pg_guard]
+unsafe extern "C-unwind" fn validate(class: Oid) -> bool {
+    // SAFETY: catalog look-ups.
+    unsafe {
+        Distance::of_family(pg_sys::get_opclass_family(class), pg_sys::get_opclass_input_type(class))
+            .is_some()
+    }
+}
+
+/// One of the extension's distance functions.
+#[derive(Clone, Copy)]
+pub struct Distance {
+    pub function: Oid,
+    pub kind: Kind,
+    pub metric: Metric,
+}
+
+impl Distance {
+    pub fn of_function(function: Oid) -> Option<Distance> {
+        let name = exported_name(function)?;
+        let (kind, name) = name.split_once('_')?;
+        let kind = [Kind::Vector, Kind::Halfvec, Kind::Sparsevec, Kind::Bit]
+            .into_iter()
+            .find(|each| each.name() == kind)?;
+        let metric = match name {
+            "l2_distance" => Metric::L2,
+            "cosine_distance" => Metric::Cosine,
+            "negative_inner_product" => Metric::Ip,
+            "l1_distance" => Metric::L1,
+            _ => return None,
+        };
+        Some(Distance { function, kind, metric })
+    }
+
+    fn of_family(family: Oid, input: Oid) -> Option<Distance> {
+        Distance::of_function(Distance::function_of_family(family, input)?)
+    }
+
+    /// The function behind an operator family's ordering operator.
+    pub fn function_of_family(family: Oid, input: Oid) -> Option<Oid> {
+        // SAFETY: catalog look-ups.
+        unsafe {
+            let operator = pg_sys::get_opfamily_member(family, input, input, 1);
+            (operator != Oid::INVALID).then(|| pg_sys::get_opcode(operator))
+        }
+    }
+}
+
+/// An open index of one of our methods.
+#[derive(Clone, Copy)]
+pub struct IndexRelation {
+    pub relation: pg_sys::Relation,
+    method: &'static AccessMethod,
+}
+
+impl IndexRelation {
+    /// # Safety
+    /// `relation` is open and locked for as long as the result, or anything opened from it, is used.
+    pub unsafe fn new(relation: pg_sys::Relation) -> Option<IndexRelation> {
+        // SAFETY: the caller's promise; only an index has a routine.
+        let routine = unsafe { (*relation).rd_indam.as_ref()? };
+        let is_its_parser =
+            |parser: &options::Parser| routine.amoptions.is_some_and(|its| fn_addr_eq(its, *parser));
+        Some(IndexRelation { relation, method: &METHODS[options::PARSERS.iter().position(is_its_parser)?] })
+    }
+
+    /// # Safety
+    /// As for [`IndexRelation::new`], in one of our methods' callbacks.
+    unsafe fn own(relation: pg_sys::Relation) -> IndexRelation {
+        // SAFETY: the caller's promise.
+        unsafe { IndexRelation::new(relation) }.expect("the index is ours")
+    }
+
+    pub fn name(self) -> String {
+        // SAFETY: the index is open.
+        pgrx::name_data_to_str(unsafe { &(*(*self.relation).rd_rel).relname }).to_owned()
+    }
+
+    pub fn distance(self) -> Distance {
+        // SAFETY: the index is open, and has one column.
+        let (family, input) = unsafe { (*(*self.relation).rd_opfamily, *(*self.relation).rd_opcintype) };
+        Distance::of_family(family, input).unwrap_or_else(|| {
+            raise!(ERRCODE_INVALID_OBJECT_DEFINITION, "the operator class of index \"{}\" has no distance", self.name();
+                hint: "Use one of the extension's operator classes, such as vector_l2_ops.")
+        })
+    }
+
+    pub fn has_lists(self) -> bool {
+        self.method.id == MethodId::Ivfpq
+    }
+
+    fn buffers(self) -> Buffers {
+        // SAFETY: the promise made to `new`.
+        unsafe { Buffers::new(self.relation) }
+    }
+
+    pub fn open(self) -> Index {
+        Index::open(Rc::new(self.buffers())).or_raise(self)
+    }
+
+    /// What the settings ask of a search; `None` is exact.
+    pub fn effort(self) -> Option<Effort> {
+        match (self.method.knob.get(), TARGET_RECALL.get() as f32) {
+            (0, recall) => (recall < 1.0).then_some(Effort::Recall(recall)),
+            (manual, _) => Some(Effort::Manual(manual as u32)),
+        }
+    }
+
+    /// Does for a search of ours what starting an index scan does: SERIALIZABLE's lock, and the statistics.
+    ///
+    /// # Safety
+    /// `snapshot` is the search's.
+    pub unsafe fn note_scan(self, snapshot: pg_sys::Snapshot) {
+        unsafe extern "C-unwind" {
+            fn PredicateLockRelation(relation: pg_sys::Relation, snapshot: pg_sys::Snapshot);
+        }
+        // SAFETY: the index is open, and the call is guarded as pgrx guards its own bindings.
+        unsafe { pg_sys::ffi::pg_guard_ffi_boundary(|| PredicateLockRelation(self.relation, snapshot)) };
+        self.count_scan();
+    }
+
+    fn count_scan(self) {
+        // SAFETY: the index is open.
+        unsafe {
+            if (*self.relation).pgstat_info.is_null() && (*self.relation).pgstat_enabled {
+                pg_sys::pgstat_assoc_relation(self.relation);
+            }
+            if let Some(status) = (*self.relation).pgstat_info.as_mut() {
+                #[cfg(feature = "pg15")]
+                let scans = &mut status.t_counts.t_numscans;
+                #[cfg(not(feature = "pg15"))]
+                let scans = &mut status.counts.numscans;
+                *scans += 1;
+            }
+        }
+    }
+}

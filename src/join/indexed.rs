@@ -1,0 +1,158 @@
+//! Finds an index that holds the target side's vectors, and rewrites the SELECT to return row pointers.
+
+use super::select::{Select, columns};
+use crate::index::IndexRelation;
+use crate::nodes::{cells, copy, downcast, items, list_of, uncast};
+use crate::storage::Heap;
+use pgrx::pg_sys::{self, Node, Query, TargetEntry};
+use std::ptr::null_mut;
+use vector_ann_search::codec::Metric;
+
+const LOCK: pg_sys::LOCKMODE = pg_sys::AccessShareLock as pg_sys::LOCKMODE;
+
+pub struct Indexed {
+    pub table: pg_sys::Relation,
+    pub index: IndexRelation,
+    /// The vector, as an expression on the table's row.
+    pub column: *mut Node,
+    /// The SELECT with the row's `ctid` in the place of the vector. It still needs the vector's privileges.
+    pub pointers: *mut Query,
+}
+
+impl Indexed {
+    pub fn find(side: &Select, metric: Metric) -> Option<Indexed> {
+        // SAFETY: it changes a copy of the side's query, whose second column is the vector.
+        unsafe {
+            let pointers = copy(side.query);
+            let vector = &mut *columns(pointers)[1];
+            // A column that the query sorts by must stay what it is.
+            let (pointer, indexed) =
+                trace(pointers, vector.expr.cast(), metric).filter(|_| vector.ressortgroupref == 0)?;
+            vector.expr = pointer.cast();
+            Some(Indexed { pointers, ..indexed })
+        }
+    }
+
+    pub fn close(self) {
+        // SAFETY: `trace` opened them. The locks last until the transaction ends.
+        unsafe {
+            pg_sys::index_close(self.index.relation, pg_sys::NoLock as i32);
+            pg_sys::table_close(self.table, pg_sys::NoLock as i32);
+        }
+    }
+}
+
+/// Follows `vector`, an expression of `query`, down through subqueries to an indexed table. Returns an
+/// expression of `query` for that table's `ctid`.
+unsafe fn trace(query: *mut Query, vector: *mut Node, metric: Metric) -> Option<(*mut pg_sys::Var, Indexed)> {
+    // SAFETY: `query` is a rewritten SELECT, whose tables the rewriter has locked.
+    unsafe {
+        pg_sys::check_stack_depth();
+        let query = &mut *query;
+        let merges_rows = query.hasAggs
+            || !query.setOperations.is_null()
+            || [query.groupClause, query.groupingSets, query.distinctClause]
+                .iter()
+                .any(|clause| !clause.is_null());
+        if merges_rows
+            || !query.havingQual.is_null()
+            || query.hasWindowFuncs && pg_sys::contain_windowfuncs(vector)
+        {
+            return None;
+        }
+        let var = downcast::<pg_sys::Var>(items::<Node>(pg_sys::pull_var_clause(vector, 0)).next()?)?;
+        let entry = &mut *items::<pg_sys::RangeTblEntry>(query.rtable).nth(var.varno as usize - 1)?;
+        let (place, indexed) = match entry.rtekind {
+            pg_sys::RTEKind::RTE_RELATION => (
+                pg_sys::SelfItemPointerAttributeNumber as i16,
+                index_on(entry, var.varno, vector, (*query.jointree).quals, metric)?,
+            ),
+            pg_sys::RTEKind::RTE_SUBQUERY if uncast(vector) == (&raw mut *var).cast() && var.varattno > 0 => {
+                let inner = &mut *entry.subquery;
+                let outputs = columns(inner);
+                let (pointer, indexed) =
+                    trace(inner, (**outputs.get(var.varattno as usize - 1)?).expr.cast(), metric)?;
+                // Hidden sort columns must stay last.
+                let added = pg_sys::makeTargetEntry(pointer.cast(), 0, c"ctid".as_ptr().cast_mut(), false);
+                let all: Vec<*mut TargetEntry> = items(inner.targetList).collect();
+                inner.targetList =
+                    list_of(outputs.iter().chain([&added]).chain(&all[outputs.len()..]).copied());
+                items::<TargetEntry>(inner.targetList)
+                    .zip(1..)
+                    .for_each(|(column, number)| (*column).resno = number);
+                let name = pg_sys::makeString(c"ctid".as_ptr().cast_mut());
+                (*entry.eref).colnames = pg_sys::lappend((*entry.eref).colnames, name.cast());
+                ((*added).resno, indexed)
+            }
+            _ => return None,
+        };
+        let pointer = &mut *copy(var);
+        (pointer.varattno, pointer.varattnosyn, pointer.varnosyn) = (place, place, pointer.varno as u32);
+        (pointer.vartype, pointer.vartypmod, pointer.varcollid) = (pg_sys::TIDOID, -1, pg_sys::InvalidOid);
+        Some((pointer, indexed))
+    }
+}
+
+/// An index on `vector` that holds every row which passes `filter`. Both call the table `number`.
+unsafe fn index_on(
+    entry: &pg_sys::RangeTblEntry,
+    number: i32,
+    vector: *mut Node,
+    filter: *mut Node,
+    metric: Metric,
+) -> Option<Indexed> {
+    // SAFETY: as in `trace`. A stored expression or predicate calls its table 1, and comes as a copy.
+    unsafe {
+        let table = pg_sys::table_open(entry.relid, pg_sys::NoLock as i32);
+        let column = uncast(pg_sys::eval_const_expressions(null_mut(), copy(vector)));
+        let renumbered = |stored: *mut pg_sys::List| {
+            pg_sys::ChangeVarNodes(stored.cast(), 1, number, 0);
+            stored
+        };
+        let serves = |index: IndexRelation| {
+            let (relation, facts) = (index.relation, &*(*index.relation).rd_index);
+            let is_on_column = match downcast::<pg_sys::Var>(column) {
+                Some(var) => var.varattno > 0 && var.varattno == facts.indkey.values.as_slice(1)[0],
+                None => items(renumbered(pg_sys::RelationGetIndexExpressions(relation)))
+                    .any(|key| pg_sys::equal(uncast(key).cast(), column.cast())),
+            };
+            // An index built past broken update chains is not for snapshots older than it.
+            let made = pg_sys::htup::HeapTupleHeaderGetXmin((*(*relation).rd_indextuple).t_data);
+            let is_too_new =
+                facts.indcheckxmin && !pg_sys::TransactionIdPrecedes(made, pg_sys::TransactionXmin);
+            let is_implied = |predicate: *mut pg_sys::List| {
+                let filter = pg_sys::canonicalize_qual(
+                    pg_sys::eval_const_expressions(null_mut(), copy(filter)).cast(),
+                    false,
+                );
+                pg_sys::predicate_implied_by(predicate, pg_sys::make_ands_implicit(filter), false)
+            };
+            let predicate = renumbered(pg_sys::RelationGetIndexPredicate(relation));
+            facts.indisvalid
+                && !is_too_new
+                && is_on_column
+                && index.distance().metric == metric
+                && (predicate.is_null() || is_implied(predicate))
+        };
+
+        let stands_alone = Heap::is_standard(table) && !(entry.inh && (*(*table).rd_rel).relhassubclass);
+        let mut found: Vec<IndexRelation> = Vec::new();
+        for oid in cells(pg_sys::RelationGetIndexList(table))
+            .iter()
+            .filter(|_| stands_alone && pg_sys::enable_indexscan)
+        {
+            let relation = pg_sys::index_open(oid.oid_value, LOCK);
+            match IndexRelation::new(relation).filter(|index| serves(*index)) {
+                Some(index) => found.push(index),
+                None => pg_sys::index_close(relation, LOCK),
+            }
+        }
+        found.sort_by_key(|index| index.has_lists());
+        let index = found.pop();
+        found.iter().for_each(|other| pg_sys::index_close(other.relation, LOCK));
+        if index.is_none() {
+            pg_sys::table_close(table, pg_sys::NoLock as i32);
+        }
+        Some(Indexed { table, index: index?, column, pointers: null_mut() })
+    }
+}

@@ -1,0 +1,13 @@
+//! The plan node that searches an index under a LIMIT. It owns the filter, so it can fill the LIMIT.
+
+mod bitmap;
+mod explain;
+mod node;
+mod rows;
+mod search;
+mod spec;
+
+pub use node::{methods, register};
+pub use spec::{Expressions, Spec};
+
+pub const NAME: &std::ffi::CStr = c"Vector Search";

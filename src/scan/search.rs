@@ -1,0 +1,262 @@
+//! One search: chooses how to deal with the filter, and changes its mind when the estimates prove wrong.
+//!
+//! It starts by checking the index's candidates as they come, unless a bitmap from other indexes is clearly
+//! cheaper. Rejected candidates are a cost that it watches. Once they near the price of the next strategy,
+//! and the answer is not in sight, it moves on: to the bitmap, and in the end to an exact pass.
+
+use super::Spec;
+use super::bitmap::Bitmap;
+use super::rows::{Hit, Rows};
+use pgrx::pg_sys;
+use std::cmp::Ordering;
+use vector_ann_search::codec::Uncoded;
+use vector_ann_search::index::{Bag, Found, Halt, Index, Ranker, Request, Verifier};
+use vector_ann_search::{Result, Tid};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Strategy {
+    Index,
+    IndexWithBitmap,
+    ExactByBitmap,
+    ExactByTable,
+}
+
+/// What a search reads.
+pub struct Sources<'a> {
+    pub spec: &'a Spec,
+    pub index: &'a Index,
+    pub rows: &'a mut Rows,
+    /// The node that makes the bitmap, or null.
+    pub bitmap: *mut pg_sys::PlanState,
+}
+
+pub struct Search {
+    request: Request,
+    vector: Option<Vec<f32>>,
+    pub strategy: Strategy,
+    bitmap: Option<Bitmap>,
+    pub ranker: Option<Ranker>,
+    /// What is still to come, the next last. `None` stands for the ranker's rows.
+    parts: Vec<Option<Bag>>,
+    bag: Vec<Tid>,
+    /// The next last.
+    ready: Vec<Hit>,
+    returned: Vec<Tid>,
+    /// Since the strategy was chosen: the cost of the rejected candidates, and the number of the others.
+    wasted: f64,
+    accepted: usize,
+}
+
+struct Checker<'a> {
+    rows: &'a mut Rows,
+    spec: &'a Spec,
+    bitmap: Option<&'a Bitmap>,
+    wasted: &'a mut f64,
+    accepted: &'a mut usize,
+    wanted: f64,
+    /// The price of the next strategy, and whether the estimates favoured it all along.
+    fallback: (f64, bool),
+}
+
+impl Verifier for Checker<'_> {
+    fn verify(&mut self, tid: Tid) -> Result<Option<Found>, Halt> {
+        let is_ruled_out = self.bitmap.is_some_and(|bitmap| !bitmap.may_hold(tid));
+        if !is_ruled_out && let Some(Hit { tid, distance }) = self.rows.check(tid) {
+            *self.accepted += 1;
+            return Ok(Some(Found { distance: distance.unwrap_or(f64::NAN), tid }));
+        }
+        *self.wasted += self.spec.prices.rejection(is_ruled_out);
+        let (fallback, is_favoured) = self.fallback;
+        let to_come = *self.wasted * (self.wanted / (*self.accepted + 1) as f64 - 1.0);
+        let patience = if is_favoured { 0.05 } else { 0.3 };
+        if *self.wasted > fallback || *self.wasted > patience * fallback && to_come > fallback {
+            Err(Halt)
+        } else {
+            Ok(None)
+        }
+    }
+}
+
+impl Search {
+    /// `vector` is `None` for a NULL query.
+    pub fn start(sources: &mut Sources, vector: Option<Vec<f32>>, request: Request) -> Result<Search> {
+        let (prices, k) = (sources.spec.prices, request.k as f64);
+        if let Some((codec, vector)) = sources.index.codec().zip(vector.as_ref()) {
+            codec.check(vector)?;
+        }
+        let mut search = Search {
+            request,
+            vector,
+            strategy: Strategy::Index,
+            bitmap: None,
+            ranker: None,
+            parts: Vec::new(),
+            bag: Vec::new(),
+            ready: Vec::new(),
+            returned: Vec::new(),
+            wasted: 0.0,
+            accepted: 0,
+        };
+        let by_index = prices.search(k, prices.passing_rows, false);
+        // A LIMIT that takes much of the table is better served by reading it.
+        if prices.search(k, prices.table_rows, false) > 2.0 * prices.exact_by_table() + 1e6
+            || !sources.bitmap.is_null() && prices.with_bitmap(k) < by_index
+        {
+            search.move_on(sources)?;
+        } else {
+            search.search_index(sources)?;
+        }
+        Ok(search)
+    }
+
+    fn search_index(&mut self, sources: &Sources) -> Result<()> {
+        self.ranker = Some(Ranker::new(sources.index, self.vector.as_deref(), self.request)?);
+        let (null, zero) = (Some(Bag::Null), Some(Bag::Uncoded(Uncoded::Zero)));
+        self.parts = if sources.spec.nan_first { vec![None, zero] } else { vec![zero, None] };
+        self.parts.insert(if sources.spec.nulls_first { 2 } else { 0 }, null);
+        Ok(())
+    }
+
+    /// The price of what `move_on` would do.
+    fn fallback(&self, sources: &Sources) -> f64 {
+        let (prices, k) = (sources.spec.prices, self.request.k as f64);
+        match &self.bitmap {
+            None if !sources.bitmap.is_null() => prices.with_bitmap(k).min(prices.exact_by_table()),
+            Some(bitmap) if bitmap.whole_pages.is_empty() => {
+                prices.exact_by_bitmap(bitmap.rows.members().len() as f64)
+            }
+            _ => prices.exact_by_table(),
+        }
+    }
+
+    fn move_on(&mut self, sources: &mut Sources) -> Result<()> {
+        let (prices, k) = (sources.spec.prices, self.request.k as f64);
+        (self.wasted, self.accepted) = (0.0, 0);
+        if self.bitmap.is_none() && !sources.bitmap.is_null() {
+            // SAFETY: the node has been made ready, and runs once a search.
+            let bitmap = self.bitmap.insert(unsafe { Bitmap::make(sources.bitmap) }?);
+            let rows = bitmap.rows.members().len() as f64
+                + bitmap.whole_pages.len() as f64 * prices.table_rows / prices.table_pages.max(1.0);
+            if prices.search(k, rows, true) < self.fallback(sources) {
+                self.strategy = Strategy::IndexWithBitmap;
+                // Searching again would find the rows that have been returned.
+                return if self.returned.is_empty() && self.parts.last().is_none_or(Option::is_none) {
+                    self.search_index(sources)
+                } else {
+                    self.search_exactly(sources)
+                };
+            }
+        }
+        self.search_exactly(sources)
+    }
+
+    /// Measures every row that passes and has not been returned.
+    fn search_exactly(&mut self, sources: &mut Sources) -> Result<()> {
+        let (spec, Rows { heap, measurer }) = (*sources.spec, &mut *sources.rows);
+        let order = |a: &Hit, b: &Hit| compare(&spec, a.distance, b.distance).then(a.tid.cmp(&b.tid));
+        let keep = if spec.is_bounded && !spec.ties { self.request.k.max(1) } else { usize::MAX };
+        let (mut hits, mut cutoff) = (Vec::new(), None);
+        self.returned.sort_unstable();
+        let mut visit = || -> Result<()> {
+            let is_new = |hit: &Hit| self.returned.binary_search(&hit.tid).is_err();
+            if let Some(hit) = measurer.measure(heap).filter(is_new)
+                && cutoff.is_none_or(|cutoff| order(&hit, &cutoff).is_lt())
+            {
+                hits.try_reserve(1)?;
+                hits.push(hit);
+                if hits.len() / 2 > keep {
+                    cutoff = Some(*hits.select_nth_unstable_by(keep, order).1);
+                    hits.truncate(keep);
+                }
+            }
+            Ok(())
+        };
+        self.strategy = match self.bitmap.as_ref().filter(|bitmap| bitmap.whole_pages.is_empty()) {
+            Some(bitmap) => {
+                heap.fetch_each(bitmap.rows.members(), |_| visit()).map(|()| Strategy::ExactByBitmap)?
+            }
+            None => heap.scan(64, visit).map(|()| Strategy::ExactByTable)?,
+        };
+        hits.sort_unstable_by(|a, b| order(b, a));
+        (self.ready, self.parts, self.bag) = (hits, Vec::new(), Vec::new());
+        Ok(())
+    }
+
+    pub fn next(&mut self, sources: &mut Sources) -> Result<Option<Hit>> {
+        loop {
+            if let Some(hit) = self.ready.pop() {
+                self.returned.try_reserve(1)?;
+                self.returned.push(hit.tid);
+                return Ok(Some(hit));
+            }
+            if let Some(tid) = self.bag.pop() {
+                self.ready.extend(sources.rows.check(tid));
+                continue;
+            }
+            let is_done = sources.spec.is_bounded && self.returned.len() >= self.request.k && !self.all_tie();
+            match self.parts.last().filter(|_| !is_done) {
+                None => return Ok(None),
+                Some(Some(bag)) => {
+                    self.bag = sources.index.bag(*bag)?;
+                    self.parts.pop();
+                }
+                Some(None) => self.next_batch(sources)?,
+            }
+        }
+    }
+
+    /// Whether rows of different parts have the same distance, as under a NULL query, and that matters.
+    fn all_tie(&self) -> bool {
+        self.request.ties && self.ranker.as_ref().is_some_and(Ranker::all_tie)
+    }
+
+    fn next_batch(&mut self, sources: &mut Sources) -> Result<()> {
+        let (prices, fallback) = (sources.spec.prices, self.fallback(sources));
+        let wanted = (self.request.k + 2 * self.returned.len()) as f64;
+        let is_favoured =
+            self.bitmap.is_none() && fallback < prices.search(wanted, prices.passing_rows, false);
+        let mut checker = Checker {
+            rows: sources.rows,
+            spec: sources.spec,
+            bitmap: self.bitmap.as_ref(),
+            wasted: &mut self.wasted,
+            accepted: &mut self.accepted,
+            wanted,
+            // A few dead rows in a small table are no reason to read all of it.
+            fallback: (fallback + 100_000.0, is_favoured),
+        };
+        let ranker = self.ranker.as_mut().expect("the ranker's part comes with a ranker");
+        match ranker.next_batch(sources.index, &mut checker)? {
+            Err(Halt) => self.move_on(sources)?,
+            Ok(batch) if batch.is_empty() => drop(self.parts.pop()),
+            Ok(batch) => {
+                let hit =
+                    |row: Found| Hit { tid: row.tid, distance: self.vector.as_ref().map(|_| row.distance) };
+                self.ready = batch.into_iter().rev().map(hit).collect();
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The order of the query's sort key.
+fn compare(spec: &Spec, a: Option<f64>, b: Option<f64>) -> Ordering {
+    let class = |distance: Option<f64>| match distance {
+        None => {
+            if spec.nulls_first {
+                -2
+            } else {
+                2
+            }
+        }
+        Some(distance) if distance.is_nan() => {
+            if spec.nan_first {
+                -1
+            } else {
+                1
+            }
+        }
+        Some(_) => 0,
+    };
+    class(a).cmp(&class(b)).then_with(|| a.partial_cmp(&b).unwrap_or(Ordering::Equal))
+}

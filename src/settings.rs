@@ -1,0 +1,108 @@
+//! The settings that users can change.
+
+use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, PostgresGucEnum, pg_guard, pg_sys};
+use std::ffi::{CStr, c_int, c_void};
+use vector_ann_kernels::Level;
+use vector_ann_search::ivfpq::MAX_LISTS;
+
+pub static TARGET_RECALL: GucSetting<f64> = GucSetting::<f64>::new(0.95);
+/// In kilobytes.
+pub static JOIN_MEMORY: GucSetting<i32> = GucSetting::<i32>::new(256 << 10);
+/// Zero leaves the effort to `TARGET_RECALL`.
+pub static IVFPQ_PROBES: GucSetting<i32> = GucSetting::<i32>::new(0);
+pub static IVFFLAT_PROBES: GucSetting<i32> = GucSetting::<i32>::new(0);
+
+static IVFFLAT_MAX_PROBES: GucSetting<i32> = GucSetting::<i32>::new(MAX_LISTS as i32);
+static IVFFLAT_ITERATIVE_SCAN: GucSetting<IterativeScan> =
+    GucSetting::<IterativeScan>::new(IterativeScan::Off);
+static SIMD: GucSetting<Simd> = GucSetting::<Simd>::new(Simd::Auto);
+
+#[derive(Clone, Copy, PostgresGucEnum)]
+enum IterativeScan {
+    #[name = c"off"]
+    Off,
+    #[name = c"relaxed_order"]
+    RelaxedOrder,
+    #[name = c"strict_order"]
+    StrictOrder,
+}
+
+#[derive(Clone, Copy, PostgresGucEnum)]
+enum Simd {
+    #[name = c"auto"]
+    Auto,
+    #[name = c"avx2"]
+    Avx2,
+    #[name = c"scalar"]
+    Scalar,
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn assign_simd(choice: c_int, _extra: *mut c_void) {
+    Level::hold_to([Level::Avx512, Level::Avx2, Level::Scalar][choice as usize]);
+}
+
+fn integer(
+    name: &'static CStr,
+    purpose: &'static CStr,
+    setting: &'static GucSetting<i32>,
+    range: (i32, i32),
+    flags: GucFlags,
+) {
+    GucRegistry::define_int_guc(name, purpose, c"", setting, range.0, range.1, GucContext::Userset, flags);
+}
+
+pub fn define() {
+    let (plain, lists) = (GucFlags::default(), MAX_LISTS as i32);
+    let purpose = c"The share of the true nearest rows that searches and joins aim to find. 1 is exact.";
+    GucRegistry::define_float_guc(
+        c"vector_ann.target_recall",
+        purpose,
+        c"",
+        &TARGET_RECALL,
+        0.01,
+        1.0,
+        GucContext::Userset,
+        plain,
+    );
+    let purpose = c"The memory past which a kNN join works in batches.";
+    integer(c"vector_ann.join_memory", purpose, &JOIN_MEMORY, (4 << 10, i32::MAX), GucFlags::UNIT_KB);
+    let purpose = c"The lists that a search reads. 0 leaves it to vector_ann.target_recall.";
+    integer(c"ivfpq.probes", purpose, &IVFPQ_PROBES, (0, lists), plain);
+    integer(c"ivfflat.probes", purpose, &IVFFLAT_PROBES, (0, lists), plain);
+    let purpose = c"Accepted for pgvector's sake. A search always goes on until its LIMIT is full.";
+    integer(c"ivfflat.max_probes", purpose, &IVFFLAT_MAX_PROBES, (1, lists), plain);
+    GucRegistry::define_enum_guc(
+        c"ivfflat.iterative_scan",
+        purpose,
+        c"",
+        &IVFFLAT_ITERATIVE_SCAN,
+        GucContext::Userset,
+        plain,
+    );
+    // SAFETY: the hook is guarded, and the prefixes are static strings.
+    unsafe {
+        let (name, purpose) =
+            (c"vector_ann.simd", c"Holds the kernels to weaker instructions than the CPU has.");
+        GucRegistry::define_enum_guc_with_hooks(
+            name,
+            purpose,
+            c"",
+            &SIMD,
+            GucContext::Userset,
+            plain,
+            None,
+            Some(assign_simd),
+            None,
+        );
+        [c"vector_ann", c"ivfpq", c"ivfflat"]
+            .iter()
+            .for_each(|prefix| pg_sys::MarkGUCPrefixReserved(prefix.as_ptr()));
+    }
+}
+
+sql_functions! {
+    fn simd() -> *mut pg_sys::varlena {
+        pgrx::rust_str_to_text_p(Level::current().name()).into_pg()
+    }
+}

@@ -1,0 +1,151 @@
+//! Threads, memory, progress and temporary files for a long job.
+
+use crate::nodes::in_context;
+use crate::settings::JOIN_MEMORY;
+use pgrx::pg_sys;
+use rayon::{ThreadBuilder, ThreadPool, ThreadPoolBuilder};
+use std::mem::MaybeUninit;
+use std::ptr::null_mut;
+use vector_ann_search::job::{Host, Job, Phase, TempFile};
+
+unsafe extern "C" {
+    static autovacuum_work_mem: i32;
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Work {
+    Build,
+    Vacuum,
+    Join,
+}
+
+/// Runs `run` with what the settings allow for `work`. Its threads have ended by the time it returns.
+pub fn with_job<T>(work: Work, run: impl FnOnce(&Job) -> T) -> T {
+    // SAFETY: plain reads of settings, on the backend's thread.
+    let (helpers, kilobytes, context) = unsafe {
+        let (helpers, kilobytes) = match work {
+            Work::Join => (pg_sys::max_parallel_workers_per_gather, JOIN_MEMORY.get()),
+            _ if pg_sys::MyBackendType != pg_sys::BackendType::B_AUTOVAC_WORKER => {
+                (pg_sys::max_parallel_maintenance_workers, pg_sys::maintenance_work_mem)
+            }
+            _ => {
+                (0, if autovacuum_work_mem < 0 { pg_sys::maintenance_work_mem } else { autovacuum_work_mem })
+            }
+        };
+        (helpers.min(pg_sys::max_parallel_workers) as usize, kilobytes as usize, pg_sys::CurrentMemoryContext)
+    };
+    let host = Backend { work, context };
+    let job = Job { host: &host, helpers: None, memory: kilobytes << 10 };
+    let helpers = helpers.min(std::thread::available_parallelism().map_or(0, |cores| cores.get() - 1));
+    if helpers == 0 {
+        return run(&job);
+    }
+    let blocked = BlockedSignals::new();
+    let with_pool = |pool: &ThreadPool| {
+        drop(blocked);
+        run(&Job { helpers: Some(pool), ..job })
+    };
+    ThreadPoolBuilder::new().num_threads(helpers).build_scoped(ThreadBuilder::run, with_pool).unwrap_or_else(
+        |cause| {
+            raise!(ERRCODE_INSUFFICIENT_RESOURCES, "could not start a thread: {cause}";
+            hint: "Lower max_parallel_workers; at 0 no thread is started.")
+        },
+    )
+}
+
+/// Threads inherit the mask, so that PostgreSQL's signal handlers run on the backend's thread alone.
+struct BlockedSignals(libc::sigset_t);
+
+impl BlockedSignals {
+    fn new() -> BlockedSignals {
+        let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+        // SAFETY: each call fills the set that it is given.
+        unsafe {
+            libc::sigfillset(all.as_mut_ptr());
+            libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+            BlockedSignals(before.assume_init())
+        }
+    }
+}
+
+impl Drop for BlockedSignals {
+    fn drop(&mut self) {
+        // SAFETY: it restores the mask that `new` saved.
+        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.0, null_mut()) };
+    }
+}
+
+struct Backend {
+    work: Work,
+    /// Where files are allocated: a file may be opened while a row's short-lived context is current.
+    context: pg_sys::MemoryContext,
+}
+
+impl Host for Backend {
+    fn poll(&self) {
+        pg_sys::check_for_interrupts!();
+    }
+
+    fn progress(&self, phase: Phase, done: usize, total: usize) {
+        use pg_sys::{
+            PROGRESS_CREATEIDX_SUBPHASE, PROGRESS_CREATEIDX_TUPLES_DONE, PROGRESS_CREATEIDX_TUPLES_TOTAL,
+        };
+        let slots =
+            [PROGRESS_CREATEIDX_SUBPHASE, PROGRESS_CREATEIDX_TUPLES_DONE, PROGRESS_CREATEIDX_TUPLES_TOTAL];
+        let values = [crate::index::phase_number(phase), done as i64, total as i64];
+        if self.work == Work::Build {
+            // SAFETY: both arrays have three elements.
+            unsafe { pg_sys::pgstat_progress_update_multi_param(3, slots.as_ptr().cast(), values.as_ptr()) };
+        }
+    }
+
+    fn temp_file(&self) -> Box<dyn TempFile> {
+        // SAFETY: the context outlasts the job, and the transaction closes a file that an error leaves open.
+        unsafe {
+            let _context = in_context(self.context);
+            Box::new(File(pg_sys::BufFileCreateTemp(false)))
+        }
+    }
+}
+
+struct File(*mut pg_sys::BufFile);
+
+impl File {
+    fn seek(&self, offset: u64) {
+        // A `BufFile` is a series of files of this size, and seeks to the very end of one as well.
+        const SEGMENT: u64 = 1 << 30;
+        let segment = offset.saturating_sub(1) / SEGMENT;
+        // SAFETY: the file is open.
+        if unsafe {
+            pg_sys::BufFileSeek(self.0, segment as i32, (offset - segment * SEGMENT) as i64, libc::SEEK_SET)
+        } != 0
+        {
+            raise!(ERRCODE_IO_ERROR, "could not seek to byte {offset} of a temporary file");
+        }
+    }
+}
+
+impl TempFile for File {
+    fn write_at(&self, offset: u64, bytes: &[u8]) {
+        self.seek(offset);
+        // SAFETY: the file is open, and only reads from `bytes`.
+        unsafe { pg_sys::BufFileWrite(self.0, bytes.as_ptr().cast_mut().cast(), bytes.len()) };
+    }
+
+    fn read_at(&self, offset: u64, bytes: &mut [u8]) {
+        self.seek(offset);
+        // SAFETY: the file is open, and `bytes` has room.
+        if unsafe { pg_sys::BufFileRead(self.0, bytes.as_mut_ptr().cast(), bytes.len()) } != bytes.len() {
+            raise!(ERRCODE_IO_ERROR, "could not read {} bytes from a temporary file", bytes.len());
+        }
+    }
+}
+
+impl Drop for File {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            // SAFETY: the file is open, and is not used again.
+            unsafe { pg_sys::BufFileClose(self.0) };
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! Fetches many values from TOAST, opening its table and index once and not once a value.
+
+use crate::nodes::{cells, in_context};
+use pgrx::pg_sys::{self, Datum, Oid};
+use std::ptr::null_mut;
+use zerocopy::{FromBytes, IntoBytes};
+
+const ON_DISK: [u8; 2] = [1, pg_sys::vartag_external::VARTAG_ONDISK as u8];
+const LOCK: pg_sys::LOCKMODE = pg_sys::AccessShareLock as pg_sys::LOCKMODE;
+
+struct Open {
+    table: pg_sys::Relation,
+    index: pg_sys::Relation,
+    scan: pg_sys::IndexScanDesc,
+    slot: *mut pg_sys::TupleTableSlot,
+    key: pg_sys::ScanKeyData,
+}
+
+pub struct Detoaster {
+    context: pg_sys::MemoryContext,
+    /// The TOAST table last met, and its scan if it has just one index.
+    table: Oid,
+    open: Option<Open>,
+    /// The last value, with its length word.
+    value: Vec<u32>,
+}
+
+impl Detoaster {
+    /// # Safety
+    /// The current memory context lasts until [`Detoaster::close`].
+    pub unsafe fn new() -> Detoaster {
+        // SAFETY: a plain read on the backend's thread.
+        Detoaster {
+            context: unsafe { pg_sys::CurrentMemoryContext },
+            table: Oid::INVALID,
+            open: None,
+            value: Vec::new(),
+        }
+    }
+
+    /// The same value, in memory until the next call if it was out of line. Anything unusual, such as a
+    /// compressed value or a missing chunk, is returned as it came, for PostgreSQL's own code to deal with.
+    ///
+    /// # Safety
+    /// `datum` is a varlena from a row that the current snapshot sees.
+    #[inline]
+    pub unsafe fn fetch(&mut self, datum: Datum) -> Datum {
+        let start = datum.cast_mut_ptr::<u8>();
+        // SAFETY: a varlena that begins with 1 has a second byte, and this one says that a pointer follows.
+        unsafe {
+            if *start != ON_DISK[0] || *start.add(1) != ON_DISK[1] {
+                return datum;
+            }
+            self.assemble(start.add(2).cast::<pg_sys::varatt_external>().read_unaligned()).unwrap_or(datum)
+        }
+    }
+
+    unsafe fn assemble(&mut self, pointer: pg_sys::varatt_external) -> Option<Datum> {
+        let len = Some(pointer.va_rawsize as usize).filter(|len| *len == pointer.va_extinfo as usize + 4)?;
+        // SAFETY: the scan is open on the pointer's table, whose third column is never null or toasted.
+        unsafe {
+            let _context = in_context(self.context);
+            if self.table != pointer.va_toastrelid {
+                self.close();
+                (self.table, self.open) = (pointer.va_toastrelid, Open::new(pointer.va_toastrelid));
+            }
+            let Open { scan, slot, key, .. } = self.open.as_mut()?;
+            self.value.try_reserve(len.div_ceil(4).saturating_sub(self.value.len())).ok()?;
+            self.value.resize(len.div_ceil(4), 0);
+            self.value[0] = (len as u32) << 2;
+            key.sk_argument = pointer.va_valueid.into();
+            pg_sys::index_rescan(*scan, key, 1, null_mut(), 0);
+            let (mut rest, mut number) = (self.value.as_mut_bytes().get_mut(4..len)?, 0);
+            while !rest.is_empty() {
+                if !pg_sys::index_getnext_slot(*scan, pg_sys::ScanDirection::ForwardScanDirection, *slot) {
+                    return None;
+                }
+                pg_sys::slot_getsomeattrs_int(*slot, 3);
+                let [_, sequence, chunk] = *(**slot).tts_values.cast::<[Datum; 3]>();
+                let chunk = chunk.cast_mut_ptr::<u8>();
+                if sequence.value() as u32 != number || *chunk & 3 != 0 {
+                    return None;
+                }
+                let chunk_len =
+                    (u32::read_from_bytes(&*chunk.cast::<[u8; 4]>()).ok()? >> 2).checked_sub(4)? as usize;
+                rest.split_off_mut(..chunk_len)?
+                    .copy_from_slice(std::slice::from_raw_parts(chunk.add(4), chunk_len));
+                number += 1;
+            }
+            Some(self.value.as_ptr().into())
+        }
+    }
+
+    pub fn close(&mut self) {
+        self.table = Oid::INVALID;
+        if let Some(Open { table, index, scan, slot, .. }) = self.open.take() {
+            // SAFETY: `Open::new` opened them all.
+            unsafe {
+                pg_sys::ExecDropSingleTupleTableSlot(slot);
+                let snapshot = (*scan).xs_snapshot;
+                pg_sys::index_endscan(scan);
+                pg_sys::pfree(snapshot.cast());
+                pg_sys::index_close(index, LOCK);
+                pg_sys::table_close(table, LOCK);
+            }
+        }
+    }
+}
+
+impl Open {
+    unsafe fn new(table: Oid) -> Option<Open> {
+        // SAFETY: a TOAST table's index is a btree on the value's identifier and the chunk's number.
+        unsafe {
+            let table = pg_sys::table_open(table, LOCK);
+            // There are two while it is being rebuilt concurrently.
+            let [index] = cells(pg_sys::RelationGetIndexList(table)) else {
+                pg_sys::table_close(table, LOCK);
+                return None;
+            };
+            let index = pg_sys::index_open(index.oid_value, LOCK);
+            let snapshot = pg_sys::palloc0(size_of::<pg_sys::SnapshotData>()).cast::<pg_sys::SnapshotData>();
+            (*snapshot).snapshot_type = pg_sys::SnapshotType::SNAPSHOT_TOAST;
+            #[cfg(feature = "pg18")]
+            let scan = pg_sys::index_beginscan(table, index, snapshot, null_mut(), 1, 0);
+            #[cfg(not(feature = "pg18"))]
+            let scan = pg_sys::index_beginscan(table, index, snapshot, 1, 0);
+            let mut key = pg_sys::ScanKeyData::default();
+            pg_sys::ScanKeyInit(
+                &mut key,
+                1,
+                pg_sys::BTEqualStrategyNumber as u16,
+                pg_sys::F_OIDEQ.into(),
+                Datum::null(),
+            );
+            Some(Open { table, index, scan, slot: pg_sys::table_slot_create(table, null_mut()), key })
+        }
+    }
+}
