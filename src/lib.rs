@@ -6,6 +6,7 @@ pub mod error;
 pub mod fmgr;
 
 mod index;
+mod inspect;
 mod join;
 mod nodes;
 mod planner;

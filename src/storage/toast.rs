@@ -30,12 +30,8 @@ impl Detoaster {
     /// The current memory context lasts until [`Detoaster::close`].
     pub unsafe fn new() -> Detoaster {
         // SAFETY: a plain read on the backend's thread.
-        Detoaster {
-            context: unsafe { pg_sys::CurrentMemoryContext },
-            table: Oid::INVALID,
-            open: None,
-            value: Vec::new(),
-        }
+        let context = unsafe { pg_sys::CurrentMemoryContext };
+        Detoaster { context, table: Oid::INVALID, open: None, value: Vec::new() }
     }
 
     /// The same value, in memory until the next call if it was out of line. Anything unusual, such as a
