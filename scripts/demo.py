@@ -74,8 +74,9 @@ def search(db: Connection, rows: Array, embeddings: Array) -> None:
     exact_speed, _ = run_prepared(db, SEARCH, queries[:10])
     db.execute("RESET enable_indexscan")
     print(
-        f"\n{len(queries)} searches: {1000 / speed:.2f} ms each ({1000 / exact_speed:.1f} ms with "
-        f"no index), recall {recall(found, nearest(queries, embeddings, 10)):.3f}"
+        f"\n{len(queries)} searches by rows of the table: {1000 / speed:.2f} ms each "
+        f"({1000 / exact_speed:.1f} ms with no index), "
+        f"recall {recall(found, nearest(queries, embeddings, 10)):.3f}"
     )
 
 

@@ -53,8 +53,11 @@ def imitate_pgvector(installation):
 def assert_searches(db):
     db.execute("CREATE TABLE items (id int, v vector(2))")
     db.execute("INSERT INTO items SELECT n, ARRAY[n, 0] FROM generate_series(1, 9) n")
+    db.execute("CREATE INDEX ON items USING ivfpq (v vector_l2_ops); SET enable_seqscan = off")
     nearest = db.execute("SELECT id FROM items ORDER BY v <-> '[4.1,0]' LIMIT 3").fetchall()
     assert nearest == [(4,), (5,), (3,)]
+    sides = "SELECT id, v FROM items WHERE id = 1", "SELECT id, v FROM items WHERE id > 5"
+    assert db.execute("SELECT target_id FROM knn_join(%s, %s, 1)", sides).fetchall() == [(6,)]
 
 
 def test_the_name_vector_reports_pgvectors_version_and_works(target, make):
