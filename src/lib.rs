@@ -5,6 +5,7 @@ pub mod error;
 #[macro_use]
 pub mod fmgr;
 
+mod hashing;
 mod index;
 mod inspect;
 mod join;

@@ -55,6 +55,25 @@ impl<'a> Array<'a> {
         (!self.has_nulls(len as usize)).then_some(elements)
     }
 
+    /// The number of elements on all axes, nulls included.
+    #[inline]
+    pub fn positions(&self) -> usize {
+        self.shape.iter().map(|len| *len as usize).reduce(|all, len| all * len).unwrap_or(0)
+    }
+
+    /// The elements of a `text[]` that are not null, on all axes.
+    #[inline]
+    pub fn texts(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        let mut data = self.data;
+        // An array's elements are never toasted, have four-byte headers and are aligned to four.
+        std::iter::from_fn(move || {
+            let size = u32::read_from_prefix(data).ok()?.0 as usize >> 2;
+            let text = &data[4..size];
+            data = data.get(size.next_multiple_of(4)..).unwrap_or_default();
+            Some(text)
+        })
+    }
+
     /// The length of an array that is to become a vector.
     #[inline]
     pub fn checked_len(&self) -> usize {

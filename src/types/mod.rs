@@ -17,7 +17,7 @@ macro_rules! dense_functions {
     };
 }
 
-mod array;
+pub(crate) mod array;
 mod average;
 mod binary;
 mod casts;
@@ -27,7 +27,7 @@ mod dense;
 mod element;
 mod kind;
 mod operators;
-mod output;
+pub(crate) mod output;
 mod repeated;
 mod sparse;
 #[cfg(feature = "pg_test")]

@@ -6,7 +6,7 @@ use std::ffi::c_int;
 use std::slice;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-const MAX_ALLOCATION: usize = (1 << 30) - 1;
+pub const MAX_ALLOCATION: usize = (1 << 30) - 1;
 
 // Declared again because pgrx wraps each call in a `sigsetjmp`, which costs more than a small vector's
 // arithmetic. Used as below, they raise no error.
