@@ -20,6 +20,7 @@ tagged! {
     BitmapHeapPath T_BitmapHeapPath, CoerceToDomainValue T_CoerceToDomainValue, Const T_Const,
     CustomPath T_CustomPath, CustomScan T_CustomScan, FuncExpr T_FuncExpr, IndexAmRoutine T_IndexAmRoutine,
     IndexPath T_IndexPath, LimitPath T_LimitPath, MinMaxExpr T_MinMaxExpr, OpExpr T_OpExpr,
+    AppendState T_AppendState, Query T_Query, RangeTblEntry T_RangeTblEntry,
     RangeTblRef T_RangeTblRef, RelabelType T_RelabelType, SeqScanState T_SeqScanState, SortPath T_SortPath,
     SupportRequestCost T_SupportRequestCost, Var T_Var, WindowAggPath T_WindowAggPath,
 }
@@ -121,6 +122,33 @@ pub unsafe fn replaced(tree: *mut Node, old: *mut Node, new: *mut Node) -> *mut 
     }
     // SAFETY: the caller's promise.
     unsafe { mutate(tree, [old, new].as_mut_ptr().cast()) }
+}
+
+/// Whether `test` holds for any node of `tree`, its subqueries and their range tables.
+///
+/// # Safety
+/// `tree` is null, a query or an expression tree.
+pub unsafe fn contains(tree: *mut Node, mut test: &dyn Fn(*mut Node) -> bool) -> bool {
+    #[pg_guard]
+    unsafe extern "C-unwind" fn walk(node: *mut Node, test: *mut c_void) -> bool {
+        // SAFETY: `test` points at the argument below.
+        unsafe {
+            match node.as_ref().map(|node| node.type_) {
+                None => false,
+                _ if (*test.cast::<&dyn Fn(*mut Node) -> bool>())(node) => true,
+                Some(NodeTag::T_RangeTblEntry) => false,
+                Some(NodeTag::T_Query) => pg_sys::query_tree_walker(
+                    node.cast(),
+                    Some(walk),
+                    test,
+                    pg_sys::QTW_EXAMINE_RTES_BEFORE as i32,
+                ),
+                _ => pg_sys::expression_tree_walker(node, Some(walk), test),
+            }
+        }
+    }
+    // SAFETY: the caller's promise.
+    unsafe { walk(tree, (&raw mut test).cast()) }
 }
 
 /// Keeps `value` until the current memory context is reset, which an error does too.

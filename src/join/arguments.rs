@@ -1,4 +1,4 @@
-//! `knn_join`'s arguments, checked.
+//! The arguments of `knn_join` and its relatives, checked.
 
 use crate::fmgr::Call;
 use crate::settings::TARGET_RECALL;
@@ -32,12 +32,28 @@ const METHODS: &[(&str, JoinMethod)] = &[
 ];
 const CODES: &[(&str, Codes)] = &[("auto", Codes::Auto), ("long", Codes::Long), ("short", Codes::Short)];
 
+/// How a function's arguments give the types of its keys.
+#[derive(Clone, Copy, PartialEq)]
+pub enum KeyTypes {
+    Bigint,
+    /// By an argument of that type before each SELECT.
+    Named,
+    Any,
+}
+
+pub struct Side {
+    pub name: &'static str,
+    pub text: CString,
+    /// `None` accepts any.
+    pub key_type: Option<Oid>,
+}
+
 pub struct Arguments {
-    pub queries: CString,
-    pub targets: CString,
-    /// Of the result's two keys.
-    pub key_types: [Oid; 2],
+    pub queries: Side,
+    /// `None` joins the queries with themselves.
+    pub targets: Option<Side>,
     pub settings: Settings,
+    pub exclude_self: bool,
 }
 
 /// Hands out a call's arguments in order.
@@ -46,15 +62,43 @@ struct Reader(Call, usize);
 impl Reader {
     fn next(&mut self) -> Option<Datum> {
         self.1 += 1;
-        // SAFETY: `Arguments::read` asks for no more arguments than there are.
+        // SAFETY: `Arguments` asks for no more arguments than there are.
         let argument = unsafe { self.0.argument(self.1 - 1) };
         (!argument.isnull).then_some(argument.value)
     }
 
     fn text(&mut self) -> Option<CString> {
-        // SAFETY: `Arguments::read` asks for each argument by its type.
+        // SAFETY: `Arguments` asks for each argument by its type.
         self.next()
             .map(|text| unsafe { CStr::from_ptr(pg_sys::text_to_cstring(text.cast_mut_ptr())) }.to_owned())
+    }
+
+    fn side(&mut self, name: &'static str, keys: KeyTypes) -> Side {
+        let key_type = match keys {
+            KeyTypes::Bigint => Some(pg_sys::INT8OID),
+            KeyTypes::Named => {
+                self.1 += 1;
+                // SAFETY: the call is in progress.
+                Some(unsafe { pg_sys::get_fn_expr_argtype((*self.0.0).flinfo, self.1 as i32 - 1) })
+            }
+            KeyTypes::Any => None,
+        };
+        Side { name, text: required(name, self.text()), key_type }
+    }
+
+    /// Reads `k`, `metric` and `recall`.
+    fn settings(&mut self) -> Settings {
+        let k = required("k", self.next()).value() as i32;
+        if !(1..=MAX_K).contains(&k) {
+            raise!(ERRCODE_INVALID_PARAMETER_VALUE, "k cannot be {k}"; hint: "It must be from 1 to {MAX_K}.");
+        }
+        let metric = self.choice("metric", METRICS, 4);
+        let recall = self.number(
+            "recall",
+            |recall| recall > 0.0 && recall <= 1.0,
+            "more than 0 and at most 1, such as 0.95",
+        );
+        Settings::new(metric, k as usize, recall.unwrap_or(TARGET_RECALL.get()) as f32)
     }
 
     fn number(&mut self, name: &str, is_allowed: impl Fn(f64) -> bool, allowed: &str) -> Option<f64> {
@@ -82,23 +126,27 @@ fn required<T>(name: &str, value: Option<T>) -> T {
 
 impl Arguments {
     /// # Safety
-    /// `call` is a call of `knn_join`.
-    pub unsafe fn read(call: Call) -> Arguments {
+    /// `call` is a call of `knn_graph`.
+    pub unsafe fn of_graph(call: Call, keys: KeyTypes) -> Arguments {
         let mut reader = Reader(call, 0);
-        let (queries, targets) = (required("queries", reader.text()), required("targets", reader.text()));
-        let k = required("k", reader.next()).value() as i32;
-        if !(1..=MAX_K).contains(&k) {
-            raise!(ERRCODE_INVALID_PARAMETER_VALUE, "k cannot be {k}"; hint: "It must be from 1 to {MAX_K}.");
+        let queries = reader.side("rows", keys);
+        Arguments { queries, targets: None, settings: reader.settings(), exclude_self: true }
+    }
+
+    /// # Safety
+    /// `call` is a call of `knn_join` or `knn_join_explain`.
+    pub unsafe fn of_join(call: Call, keys: KeyTypes) -> Arguments {
+        // SAFETY: the caller's promise.
+        if keys == KeyTypes::Bigint && [0, 2].iter().all(|at| unsafe { call.argument(*at) }.isnull) {
+            // PostgreSQL takes a text key and an integer key for `queries` and `k`.
+            raise!(ERRCODE_NULL_VALUE_NOT_ALLOWED, "queries cannot be NULL";
+                hint: "With the keys' types, give k by name: knn_join(NULL::text, queries, NULL::int, targets, k => 5).");
         }
-        let metric = reader.choice("metric", METRICS, 4);
-        let recall = reader.number(
-            "recall",
-            |recall| recall > 0.0 && recall <= 1.0,
-            "more than 0 and at most 1, such as 0.95",
-        );
-        let mut settings = Settings::new(metric, k as usize, recall.unwrap_or(TARGET_RECALL.get()) as f32);
+        let mut reader = Reader(call, 0);
+        let (queries, targets) = (reader.side("queries", keys), reader.side("targets", keys));
+        let mut settings = reader.settings();
         settings.method = reader.choice("method", METHODS, METHODS.len());
-        let most = (MAX_CANDIDATES / k as f64).floor();
+        let most = (MAX_CANDIDATES / settings.k as f64).floor();
         let mut factor = |name| {
             reader.number(
                 name,
@@ -119,6 +167,10 @@ impl Arguments {
             // Nothing is verified, so there is nothing to keep more candidates for.
             settings.pvf = None;
         }
-        Arguments { queries, targets, key_types: [pg_sys::INT8OID; 2], settings }
+        let max_distance =
+            reader.number("max_distance", |distance| !distance.is_nan(), "a number, or NULL for none");
+        settings.max_distance = max_distance.unwrap_or(f64::INFINITY);
+        let exclude_self = reader.next().is_some_and(|flag| flag.value() != 0);
+        Arguments { queries, targets: Some(targets), settings, exclude_self }
     }
 }

@@ -63,10 +63,23 @@ unsafe fn trace(query: *mut Query, vector: *mut Node, metric: Metric) -> Option<
         let var = downcast::<pg_sys::Var>(items::<Node>(pg_sys::pull_var_clause(vector, 0)).next()?)?;
         let entry = &mut *items::<pg_sys::RangeTblEntry>(query.rtable).nth(var.varno as usize - 1)?;
         let (place, indexed) = match entry.rtekind {
-            pg_sys::RTEKind::RTE_RELATION => (
-                pg_sys::SelfItemPointerAttributeNumber as i16,
-                index_on(entry, var.varno, vector, (*query.jointree).quals, metric)?,
-            ),
+            pg_sys::RTEKind::RTE_RELATION => {
+                let table = pg_sys::table_open(entry.relid, pg_sys::NoLock as i32);
+                let column = uncast(pg_sys::eval_const_expressions(null_mut(), copy(vector)));
+                let filter = pg_sys::eval_const_expressions(null_mut(), copy((*query.jointree).quals));
+                let filter = pg_sys::make_ands_implicit(pg_sys::canonicalize_qual(filter.cast(), false));
+                let stands_alone = !(entry.inh && (*(*table).rd_rel).relhassubclass);
+                let Some(index) =
+                    stands_alone.then(|| index_on(table, var.varno, column, filter, metric)).flatten()
+                else {
+                    pg_sys::table_close(table, pg_sys::NoLock as i32);
+                    return None;
+                };
+                (
+                    pg_sys::SelfItemPointerAttributeNumber as i16,
+                    Indexed { table, index, column, pointers: null_mut() },
+                )
+            }
             pg_sys::RTEKind::RTE_SUBQUERY if uncast(vector) == (&raw mut *var).cast() && var.varattno > 0 => {
                 let inner = &mut *entry.subquery;
                 let outputs = columns(inner);
@@ -93,18 +106,19 @@ unsafe fn trace(query: *mut Query, vector: *mut Node, metric: Metric) -> Option<
     }
 }
 
-/// An index on `vector` that holds every row which passes `filter`. Both call the table `number`.
-unsafe fn index_on(
-    entry: &pg_sys::RangeTblEntry,
+/// Opens an index on `column` that holds every row which passes `filter`. Both call the table `number`.
+///
+/// # Safety
+/// `table` is open, and `filter` is a list of conditions.
+pub unsafe fn index_on(
+    table: pg_sys::Relation,
     number: i32,
-    vector: *mut Node,
-    filter: *mut Node,
+    column: *mut Node,
+    filter: *mut pg_sys::List,
     metric: Metric,
-) -> Option<Indexed> {
-    // SAFETY: as in `trace`. A stored expression or predicate calls its table 1, and comes as a copy.
+) -> Option<IndexRelation> {
+    // SAFETY: the caller's promise. A stored expression or predicate calls its table 1, and comes as a copy.
     unsafe {
-        let table = pg_sys::table_open(entry.relid, pg_sys::NoLock as i32);
-        let column = uncast(pg_sys::eval_const_expressions(null_mut(), copy(vector)));
         let renumbered = |stored: *mut pg_sys::List| {
             pg_sys::ChangeVarNodes(stored.cast(), 1, number, 0);
             stored
@@ -120,26 +134,18 @@ unsafe fn index_on(
             let made = pg_sys::htup::HeapTupleHeaderGetXmin((*(*relation).rd_indextuple).t_data);
             let is_too_new =
                 facts.indcheckxmin && !pg_sys::TransactionIdPrecedes(made, pg_sys::TransactionXmin);
-            let is_implied = |predicate: *mut pg_sys::List| {
-                let filter = pg_sys::canonicalize_qual(
-                    pg_sys::eval_const_expressions(null_mut(), copy(filter)).cast(),
-                    false,
-                );
-                pg_sys::predicate_implied_by(predicate, pg_sys::make_ands_implicit(filter), false)
-            };
             let predicate = renumbered(pg_sys::RelationGetIndexPredicate(relation));
             facts.indisvalid
                 && !is_too_new
                 && is_on_column
                 && index.distance().metric == metric
-                && (predicate.is_null() || is_implied(predicate))
+                && (predicate.is_null() || pg_sys::predicate_implied_by(predicate, filter, false))
         };
 
-        let stands_alone = Heap::is_standard(table) && !(entry.inh && (*(*table).rd_rel).relhassubclass);
         let mut found: Vec<IndexRelation> = Vec::new();
         for oid in cells(pg_sys::RelationGetIndexList(table))
             .iter()
-            .filter(|_| stands_alone && pg_sys::enable_indexscan)
+            .filter(|_| Heap::is_standard(table) && pg_sys::enable_indexscan)
         {
             let relation = pg_sys::index_open(oid.oid_value, LOCK);
             match IndexRelation::new(relation).filter(|index| serves(*index)) {
@@ -150,9 +156,6 @@ unsafe fn index_on(
         found.sort_by_key(|index| index.has_lists());
         let index = found.pop();
         found.iter().for_each(|other| pg_sys::index_close(other.relation, LOCK));
-        if index.is_none() {
-            pg_sys::table_close(table, pg_sys::NoLock as i32);
-        }
-        Some(Indexed { table, index: index?, column, pointers: null_mut() })
+        index
     }
 }

@@ -2,8 +2,9 @@
 //!
 //! A small value is its own number. Any other is kept in a spool, and its number says where.
 
-use super::select::Select;
+use super::select::{Select, columns, type_name};
 use crate::index::OrRaise;
+use crate::nodes::in_context;
 use pgrx::pg_sys::{self, Datum};
 use std::cell::RefCell;
 use vector_ann_search::Tid;
@@ -77,5 +78,54 @@ impl<'a> Keys<'a> {
                 read(Some(if self.by_value { words[0].into() } else { words.as_ptr().into() }))
             }
         }
+    }
+}
+
+/// Tells whether a query and a target have the same key. Two NULLs are the same.
+pub struct Equality {
+    is_integer: bool,
+    function: *mut pg_sys::FmgrInfo,
+    collation: pg_sys::Oid,
+    context: pg_sys::MemoryContext,
+}
+
+impl Equality {
+    pub fn new(queries: &Select, targets: &Select) -> Equality {
+        // SAFETY: catalog look-ups. The type cache's entries last as long as the backend.
+        unsafe {
+            let common = [[queries, targets], [targets, queries]]
+                .into_iter()
+                .find(|[from, to]| pg_sys::IsBinaryCoercible(from.key_type, to.key_type));
+            let entry = common.map(|[_, to]| {
+                &mut *pg_sys::lookup_type_cache(to.key_type, pg_sys::TYPECACHE_EQ_OPR_FINFO as i32)
+            });
+            let Some(entry) = entry.filter(|entry| entry.eq_opr != pg_sys::InvalidOid) else {
+                raise!(ERRCODE_DATATYPE_MISMATCH, "keys of types {} and {} cannot be tested for equality",
+                    type_name(queries.key_type), type_name(targets.key_type);
+                    hint: "To leave out a row's own key, both sides need keys of one type that has an = operator.");
+            };
+            let own = pg_sys::exprCollation((*columns(targets.query)[0]).expr.cast());
+            Equality {
+                is_integer: targets.key_type == pg_sys::INT8OID,
+                function: &raw mut entry.eq_opr_finfo,
+                collation: if own == pg_sys::InvalidOid { entry.typcollation } else { own },
+                context: (*pg_sys::CreateStandaloneExprContext()).ecxt_per_tuple_memory,
+            }
+        }
+    }
+
+    #[inline]
+    pub fn holds(&self, (queries, query): (&Keys, Key), (targets, target): (&Keys, Key)) -> bool {
+        queries.with_value(query, |query| {
+            targets.with_value(target, |target| match query.zip(target).filter(|_| !self.is_integer) {
+                None => query == target,
+                // SAFETY: the function takes two keys, and nothing that it allocates is kept.
+                Some((query, target)) => unsafe {
+                    pg_sys::MemoryContextReset(self.context);
+                    let _context = in_context(self.context);
+                    pg_sys::FunctionCall2Coll(self.function, self.collation, query, target).value() != 0
+                },
+            })
+        })
     }
 }

@@ -1,82 +1,87 @@
-//! `knn_join`: runs the two SELECTs, and hands their rows to the join.
+//! `knn_join`, `knn_graph` and `knn_join_explain`.
 
 mod arguments;
+pub mod explain;
 mod indexed;
 mod keys;
+mod partitions;
+mod run;
+mod running;
 mod select;
+mod stored;
+pub mod table;
 mod targets;
 
 use crate::fmgr::Call;
-use crate::index::OrRaise;
-use crate::nodes::Changed;
-use crate::storage::{Work, with_job};
-use arguments::Arguments;
-use keys::Keys;
+use arguments::{Arguments, KeyTypes};
 use pgrx::pg_sys::{self, Datum};
-use select::{Running, Select};
-use targets::Targets;
-use vector_ann_search::index::Found;
-use vector_ann_search::join::{Join, Key, Queries, Report};
+use std::time::Instant;
 
-sql_functions! {
-    fn knn_join(call: Call) -> Datum {
-        // SAFETY: the function's SQL declaration has these arguments, and returns a set of four columns.
+/// The rows of a function that returns a set.
+struct Output(*const pg_sys::ReturnSetInfo);
+
+impl Output {
+    /// # Safety
+    /// The function returns a set, whose columns have the types of the values that are added.
+    unsafe fn new(call: Call) -> Output {
+        // SAFETY: the caller's promise.
         unsafe {
-            let arguments = Arguments::read(call);
             pg_sys::InitMaterializedSRF(call.0, 0);
-            let out = &*(*call.0).resultinfo.cast::<pg_sys::ReturnSetInfo>();
-            let report = run(&arguments, &mut |query, target, distance, rank| {
-                let mut nulls = [query.is_none(), target.is_none(), false, false];
-                let [query, target] = [query, target].map(|key| key.unwrap_or(Datum::null()));
-                let mut values = [query, target, distance.to_bits().into(), rank.into()];
-                pg_sys::tuplestore_putvalues(out.setResult, out.setDesc, values.as_mut_ptr(), nulls.as_mut_ptr());
-            });
-            pgrx::debug1!("{report:?}");
+            Output((*call.0).resultinfo.cast())
         }
-        Datum::null()
+    }
+
+    #[inline]
+    fn add<const N: usize>(&self, row: [Option<Datum>; N]) {
+        let (mut values, mut nulls) =
+            (row.map(|value| value.unwrap_or(Datum::null())), row.map(|value| value.is_none()));
+        // SAFETY: the promise made to `new`.
+        unsafe {
+            pg_sys::tuplestore_putvalues(
+                (*self.0).setResult,
+                (*self.0).setDesc,
+                values.as_mut_ptr(),
+                nulls.as_mut_ptr(),
+            )
+        };
     }
 }
 
-/// Takes a query's key, a target's key, their distance and the target's rank.
-type Emit<'a> = &'a mut dyn FnMut(Option<Datum>, Option<Datum>, f64, i32);
+/// # Safety
+/// The function has the arguments that `read` takes, and returns a set of two keys, a distance and a rank.
+unsafe fn return_pairs(call: Call, read: unsafe fn(Call, KeyTypes) -> Arguments, keys: KeyTypes) -> Datum {
+    // SAFETY: the caller's promise.
+    let (arguments, output) = unsafe { (read(call, keys), Output::new(call)) };
+    run::run(&arguments, &mut |query, target, distance, rank| {
+        output.add([query, target, Some(distance.to_bits().into()), Some(rank.into())])
+    });
+    Datum::null()
+}
 
-fn run(arguments: &Arguments, emit: Emit) -> Report {
-    // SAFETY: a transaction may always become read-only, and this one is put back as it was.
-    let _read_only = unsafe { Changed::new(&raw mut pg_sys::XactReadOnly, true) };
-    let query_side = Select::parse("queries", &arguments.queries, arguments.key_types[0]);
-    let target_side = Select::parse("targets", &arguments.targets, arguments.key_types[1]);
-    query_side.check_comparable(&target_side);
-    let settings = arguments.settings;
-    with_job(Work::Join, |job| {
-        let mut query_rows = Running::start(&query_side, query_side.plan(false));
-        let (query_keys, target_keys) = (Keys::new(&query_side, job), Keys::new(&target_side, job));
-        let mut targets = Targets::new(&target_side, settings.metric, &target_keys);
-        let (relation, index) = targets.index().unzip();
-        let mut join = Join::new(settings, &mut targets, index.as_ref(), job);
-        let (mut batch, mut keys) = (Queries::default(), Vec::<Key>::new());
-        let mut pending = query_rows.next_vector(&query_keys);
-        while let Some(key) = pending {
-            batch.push(query_rows.vector()).or_raise(None);
-            keys.push(key);
-            pending = query_rows.next_vector(&query_keys);
-            if pending.is_some() && !batch.is_full(&settings, job.memory) {
-                continue;
-            }
-            let answers = join.run(&batch, pending.is_none()).or_raise(relation);
-            for (key, answer) in keys.drain(..).zip(answers) {
-                job.host.poll();
-                query_keys.with_value(key, |query| {
-                    for (rank, Found { distance, tid: target }) in (1..).zip(answer) {
-                        target_keys.with_value(target, |target| emit(query, target, distance, rank));
-                    }
-                });
-            }
-            batch.clear();
-        }
-        let report = std::mem::take(&mut join.report);
-        drop(join);
-        targets.close();
-        query_rows.close();
-        report
-    })
+sql_functions! {
+    fn knn_join(call: Call) -> Datum {
+        // SAFETY: its SQL declaration is as promised.
+        unsafe { return_pairs(call, Arguments::of_join, KeyTypes::Bigint) }
+    }
+    fn knn_join_typed(call: Call) -> Datum {
+        // SAFETY: as above.
+        unsafe { return_pairs(call, Arguments::of_join, KeyTypes::Named) }
+    }
+    fn knn_graph(call: Call) -> Datum {
+        // SAFETY: as above.
+        unsafe { return_pairs(call, Arguments::of_graph, KeyTypes::Bigint) }
+    }
+    fn knn_graph_typed(call: Call) -> Datum {
+        // SAFETY: as above.
+        unsafe { return_pairs(call, Arguments::of_graph, KeyTypes::Named) }
+    }
+
+    fn knn_join_explain(call: Call) -> Datum {
+        // SAFETY: its SQL declaration has `knn_join`'s arguments and the columns of `explain::row_of`.
+        let (arguments, output) = unsafe { (Arguments::of_join(call, KeyTypes::Any), Output::new(call)) };
+        let (start, mut rows) = (Instant::now(), 0);
+        let outcome = run::run(&arguments, &mut |_, _, _, _| rows += 1);
+        output.add(explain::row_of(&outcome, rows, start.elapsed()));
+        Datum::null()
+    }
 }

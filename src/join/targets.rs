@@ -2,20 +2,16 @@
 
 use super::indexed::Indexed;
 use super::keys::Keys;
-use super::select::{Running, Select, first_columns, output_of};
+use super::running::{Running, first_columns, output_of};
+use super::select::Select;
+use super::table::{FILTER_BYTES, NANOS_PER_COST, table_rows};
 use crate::index::IndexRelation;
 use crate::storage::{Heap, tid_of};
 use pgrx::pg_sys;
-use std::ptr::null_mut;
 use vector_ann_search::codec::Metric;
 use vector_ann_search::index::Index;
 use vector_ann_search::join::{Estimate, Key, Source, Table, Visit, VisitRow};
 use vector_ann_search::{Result, Tid};
-
-/// What a unit of the planner's cost for a scan takes, when everything is cached.
-const NANOS_PER_COST: f64 = 450.0;
-/// Enough of a row for a filter on its first columns.
-const FILTER_BYTES: usize = 64;
 
 /// Reads the indexed table by row pointers.
 struct Fetcher {
@@ -46,21 +42,14 @@ impl<'a> Targets<'a> {
             let (rows, scan_nanos) = (top.plan_rows, top.total_cost * NANOS_PER_COST);
             let mut estimate = Estimate { rows, table_rows: rows, scan_nanos, ..Estimate::default() };
             let fetcher = Indexed::find(side, metric).map(|indexed| {
-                let (mut pages, mut all_visible) = (0, 0.0);
-                pg_sys::estimate_rel_size(
-                    indexed.table,
-                    null_mut(),
-                    &mut pages,
-                    &mut estimate.table_rows,
-                    &mut all_visible,
-                );
+                estimate.table_rows = table_rows(indexed.table);
                 estimate.is_toasted = crate::planner::is_toasted(side.kind, indexed.column);
                 let executor = (*whole.description).estate;
                 let reads_table = |running: &Running| {
                     running.plain_scan().is_some_and(|scan| scan.ss_currentRelation == indexed.table)
                 };
                 // A volatile filter would give each query other targets.
-                let tester = (!pg_sys::contain_volatile_functions(side.query.cast()))
+                let tester = (!side.is_volatile())
                     .then(|| Running::start(side, if reads_table(&whole) { plan } else { side.plan(true) }));
                 let tester = tester.and_then(|tester| {
                     if reads_table(&tester) {
@@ -94,6 +83,19 @@ impl<'a> Targets<'a> {
         Some((relation, relation.open()))
     }
 
+    /// Whether the SELECT only filters one table, and so gives the same rows each time that it runs.
+    pub fn is_repeatable(&self) -> bool {
+        use pg_sys::NodeTag::{T_BitmapHeapScan, T_IndexScan, T_SeqScan};
+        // SAFETY: the plan has been started.
+        let (plan, top) = unsafe {
+            let plan = &*(*self.whole.description).plannedstmt;
+            (plan, (*plan.planTree).type_)
+        };
+        matches!(top, T_SeqScan | T_IndexScan | T_BitmapHeapScan)
+            && plan.subplans.is_null()
+            && !self.side.is_volatile()
+    }
+
     pub fn close(self) {
         if let Some(Fetcher { indexed, mut heap, tester, .. }) = self.fetcher {
             // SAFETY: it is not used again.
@@ -122,7 +124,7 @@ impl Table for Targets<'_> {
             assert!(!test, "only a plain scan can test a row");
             let (row_context, mut is_null) = (self.whole.for_row(), false);
             let value = pg_sys::ExecEvalExpr(*column, *context, &mut is_null);
-            let vector = (!is_null).then(|| self.whole.read_vector(value));
+            let vector = (!is_null).then(|| self.whole.reader.read(value));
             drop(row_context);
             vector.map_or(Ok(()), |vector| visit(at, Key::default(), vector))
         })

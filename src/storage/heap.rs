@@ -167,6 +167,20 @@ impl Heap {
         }
     }
 
+    /// Where indexes point for the row that is loaded.
+    ///
+    /// # Safety
+    /// The table [is standard](Heap::is_standard), and a row is loaded.
+    #[inline]
+    pub unsafe fn loaded_root(&self) -> Tid {
+        // SAFETY: the caller's promise. The flag is set when a version is made, and stays.
+        unsafe {
+            let header = (*(*self.slot.cast::<pg_sys::HeapTupleTableSlot>()).tuple).t_data;
+            let is_root = (*header).t_infomask2 as u32 & pg_sys::HEAP_ONLY_TUPLE == 0;
+            if is_root { self.loaded() } else { self.root_of(self.loaded()) }
+        }
+    }
+
     /// # Safety
     /// Nothing is fetched afterwards.
     pub unsafe fn close(&mut self) {

@@ -17,6 +17,7 @@ mod verify;
 pub use cost::Estimate;
 pub use queries::Queries;
 pub use report::Report;
+pub use scratch::Kept;
 
 use crate::codec::Metric;
 use crate::index::{Found, Index, MethodId, Nearest};
@@ -24,7 +25,7 @@ use crate::job::Job;
 use crate::spool::Spool;
 use crate::{Result, Tid, TidSet};
 use cost::Costs;
-use scratch::{Kept, ScratchIndex};
+use scratch::ScratchIndex;
 use verify::{Selection, Side};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -168,6 +169,11 @@ impl<'a> Join<'a> {
             }
         }
         Ok(answers.0.into_iter().map(Nearest::into_sorted).collect())
+    }
+
+    /// For another join on the same targets, between two batches of this one.
+    pub fn source(&mut self) -> &mut dyn Source {
+        self.source
     }
 
     fn costs(&self, queries: &Queries, count: usize) -> Result<Costs> {

@@ -1,0 +1,133 @@
+//! Targets that lie in several tables, such as partitions: each is joined through its own index.
+
+use super::indexed::index_on;
+use super::keys::Keys;
+use super::running::Running;
+use super::select::Select;
+use super::table::{Choice, NANOS_PER_COST, Row, Rows, TableTargets, table_rows};
+use crate::index::{IndexRelation, OrRaise};
+use crate::nodes::{downcast, in_context, items, uncast};
+use crate::storage::Heap;
+use pgrx::pg_sys::{self, ScanState};
+use vector_ann_search::Tid;
+use vector_ann_search::codec::Metric;
+use vector_ann_search::index::Found;
+use vector_ann_search::job::Job;
+use vector_ann_search::join::{Estimate, Join, Key, Queries, Report, Settings};
+
+struct Partition {
+    rows: Rows,
+    key: *mut pg_sys::ExprState,
+    index: Option<IndexRelation>,
+    estimate: Estimate,
+}
+
+pub struct Partitions {
+    /// The SELECT as sequential scans, which carry each table's filter and row security.
+    plan: Running,
+    tables: Vec<Partition>,
+}
+
+struct Keyed<'a, 'b>(&'a Keys<'b>, *mut pg_sys::ExprState);
+
+impl Choice for Keyed<'_, '_> {
+    fn key(&self, row: Row, _: Tid) -> Option<Key> {
+        // SAFETY: the expression is the side's key.
+        Some(row.with(self.1, |key| unsafe { self.0.number(key) }))
+    }
+}
+
+/// The plan's scans, if it does nothing but return their rows.
+unsafe fn scans<'a>(node: *mut pg_sys::PlanState) -> Option<Vec<&'a mut ScanState>> {
+    // SAFETY: the plan has been started.
+    unsafe {
+        if let Some(append) = downcast::<pg_sys::AppendState>(node) {
+            let children = (0..append.as_nplans as usize).map(|at| scans(*append.appendplans.add(at)));
+            return Some(children.collect::<Option<Vec<_>>>()?.into_iter().flatten().collect());
+        }
+        let scan = &mut downcast::<pg_sys::SeqScanState>(node)?.ss;
+        Heap::is_standard(scan.ss_currentRelation).then(|| vec![scan])
+    }
+}
+
+impl Partitions {
+    /// `None` unless the SELECT only filters its tables, and one of them has an index to use.
+    pub fn find(side: &Select, metric: Metric) -> Option<Partitions> {
+        if side.is_volatile() {
+            return None;
+        }
+        let plan = Running::start(side, side.plan(true));
+        // SAFETY: the plan has been started, and each scan's first two columns are the key and the vector.
+        let tables = unsafe {
+            let executor = (*plan.description).estate;
+            let _context = in_context((*executor).es_query_cxt);
+            let partition = |scan: &mut ScanState| {
+                let (node, table) = (&*scan.ps.plan.cast::<pg_sys::Scan>(), scan.ss_currentRelation);
+                let columns: Vec<_> = items::<pg_sys::TargetEntry>(node.plan.targetlist).collect();
+                let column = uncast((*columns[1]).expr.cast());
+                let index = index_on(table, node.scanrelid as i32, column, node.plan.qual, metric);
+                let estimate = Estimate {
+                    rows: node.plan.plan_rows,
+                    table_rows: table_rows(table),
+                    scan_nanos: node.plan.total_cost * NANOS_PER_COST,
+                    is_toasted: crate::planner::is_toasted(side.kind, column),
+                    can_test: true,
+                    is_whole_table: node.plan.qual.is_null(),
+                };
+                index.inspect(|index| index.note_scan((*executor).es_snapshot));
+                let key = pg_sys::ExecInitExpr((*columns[0]).expr, &mut scan.ps);
+                Partition { rows: Rows::new(scan, column, side.kind), key, index, estimate }
+            };
+            scans((*plan.description).planstate).into_iter().flatten().map(partition).collect()
+        };
+        let found = Partitions { plan, tables };
+        if found.indexes().next().is_none() {
+            found.close();
+            return None;
+        }
+        Some(found)
+    }
+
+    pub fn indexes(&self) -> impl Iterator<Item = IndexRelation> {
+        self.tables.iter().filter_map(|table| table.index)
+    }
+
+    /// Keeps nothing for the next batch, so that memory does not grow with the number of tables.
+    pub fn join(
+        &mut self,
+        queries: &Queries,
+        settings: Settings,
+        keys: &Keys,
+        job: &Job,
+        report: &mut Report,
+    ) -> Vec<Vec<Found>> {
+        let mut answers = vec![Vec::new(); queries.len()];
+        let (queries_before, mut targets) = (report.queries, Some(0));
+        for Partition { rows, key, index, estimate } in &mut self.tables {
+            let mut source = TableTargets { rows, choice: Keyed(keys, *key), estimate: *estimate };
+            let opened = index.map(IndexRelation::open);
+            let mut join = Join::new(settings, &mut source, opened.as_ref(), job);
+            join.report = Report { targets: 0, ..std::mem::take(report) };
+            for (answer, more) in answers.iter_mut().zip(join.run(queries, true).or_raise(*index)) {
+                answer.extend(more);
+                answer.sort();
+                answer.truncate(settings.k);
+            }
+            *report = join.report;
+            targets = targets.filter(|_| report.targets > 0).map(|sum| sum + report.targets);
+        }
+        (report.queries, report.targets) = (queries_before + queries.len(), targets.unwrap_or(0));
+        answers
+    }
+
+    pub fn close(self) {
+        for Partition { mut rows, index, .. } in self.tables {
+            // SAFETY: they are not used again. The locks last until the transaction ends.
+            unsafe {
+                rows.close();
+                index.inspect(|index| pg_sys::index_close(index.relation, pg_sys::NoLock as i32));
+            }
+        }
+        self.plan.close();
+    }
+}

@@ -1,0 +1,169 @@
+//! Runs the two SELECTs, and hands their rows to the join a batch at a time.
+
+use super::arguments::Arguments;
+use super::keys::{Equality, Keys};
+use super::partitions::Partitions;
+use super::running::Running;
+use super::select::Select;
+use super::stored::Stored;
+use super::targets::Targets;
+use crate::index::{IndexRelation, OrRaise};
+use crate::nodes::Changed;
+use crate::storage::{Work, with_job};
+use pgrx::pg_sys::{self, Datum};
+use std::time::Instant;
+use vector_ann_search::index::Found;
+use vector_ann_search::job::Job;
+use vector_ann_search::join::{Join, Key, Queries, Report, Settings, Source};
+
+/// Takes a query's key, a target's key, their distance and the target's rank.
+pub type Emit<'a> = &'a mut dyn FnMut(Option<Datum>, Option<Datum>, f64, i32);
+
+pub struct Outcome {
+    pub report: Report,
+    /// Those that the join could use.
+    pub indexes: Vec<String>,
+    pub hides_rows: bool,
+}
+
+/// Asks for `k` rows in place of `settings.k`, of which the others may be dropped. Those are likely to be
+/// found, so the recall must be higher for the rest to get theirs.
+pub fn with_spare_rows(settings: Settings, k: usize) -> Settings {
+    Settings { k, recall: 1.0 - (1.0 - settings.recall) * settings.k as f32 / k as f32, ..settings }
+}
+
+pub fn run(arguments: &Arguments, emit: Emit) -> Outcome {
+    // SAFETY: a transaction may always become read-only, and this one is put back as it was.
+    let _read_only = unsafe { Changed::new(&raw mut pg_sys::XactReadOnly, true) };
+    let query_side = Select::parse(&arguments.queries);
+    let other_side = arguments.targets.as_ref().map(Select::parse);
+    let (target_side, is_graph) = (other_side.as_ref().unwrap_or(&query_side), other_side.is_none());
+    query_side.check_comparable(target_side);
+    let equality = arguments.exclude_self.then(|| Equality::new(&query_side, target_side));
+    let wanted = arguments.settings;
+    let settings = if arguments.exclude_self { with_spare_rows(wanted, wanted.k + 1) } else { wanted };
+    with_job(Work::Join, |job| {
+        let mut query_rows = Running::start(&query_side, query_side.plan(false));
+        let (target_keys, other_keys) = (Keys::new(target_side, job), Keys::new(&query_side, job));
+        let query_keys = if is_graph { &target_keys } else { &other_keys };
+        let mut targets = Targets::new(target_side, settings.metric, &target_keys);
+        let (relation, index) = targets.index().unzip();
+        let mut partitions =
+            index.is_none().then(|| Partitions::find(target_side, settings.metric)).flatten();
+        // Leaving out a key may take a second pass over the targets, and a graph reads them as queries too.
+        let must_store = if is_graph {
+            !targets.is_repeatable() && partitions.is_none()
+        } else {
+            arguments.exclude_self && target_side.is_volatile()
+        };
+        let stored = must_store.then(|| {
+            let mut rows = Running::start(target_side, target_side.plan(false));
+            (Stored::new(&mut rows, &target_keys, job), rows.close()).0
+        });
+        let (relation, index) = relation.zip(index).filter(|_| !must_store).unzip();
+        let indexes = relation.into_iter().chain(partitions.iter().flat_map(Partitions::indexes));
+        let indexes = indexes.map(IndexRelation::name).collect();
+
+        let mut stored_targets = stored.as_ref();
+        let source: &mut dyn Source =
+            if let Some(stored) = &mut stored_targets { stored } else { &mut targets };
+        let mut join = Join::new(settings, source, index.as_ref(), job);
+        let mut answer = |batch: &Queries, asked: Settings, is_last: bool| match &mut partitions {
+            Some(partitions) => partitions.join(batch, asked, &target_keys, job, &mut join.report),
+            None if asked.k == settings.k => join.run(batch, is_last).or_raise(relation),
+            None => Join::new(asked, join.source(), index.as_ref(), job).run(batch, true).or_raise(relation),
+        };
+        let mut rows_read = 0;
+        let mut next_query = |batch: &mut Queries| match stored.as_ref().filter(|_| is_graph) {
+            Some(stored) => (stored.get(rows_read, batch), rows_read += 1).0,
+            None => {
+                query_rows.next_vector(query_keys).inspect(|_| batch.push(query_rows.vector()).or_raise(None))
+            }
+        };
+        let is_self = |query, target| {
+            equality.as_ref().is_some_and(|equal| equal.holds((query_keys, query), (&target_keys, target)))
+        };
+
+        let (mut own_time, mut batch, mut ahead) =
+            (Report::default(), Queries::default(), Queries::default());
+        let mut pending = next_query(&mut ahead);
+        while let Some(first) = pending {
+            let (start, mut keys) = (Instant::now(), vec![first]);
+            batch.clear();
+            batch.push(ahead.get(0)).or_raise(None);
+            while !batch.is_full(&settings, job.memory)
+                && let Some(key) = next_query(&mut batch)
+            {
+                keys.push(key);
+            }
+            ahead.clear();
+            pending = batch.is_full(&settings, job.memory).then(|| next_query(&mut ahead)).flatten();
+            own_time.spent("read queries", start);
+
+            let mut answers = answer(&batch, settings, pending.is_none());
+            if arguments.exclude_self {
+                let is_self = |at: usize, target: Key| is_self(keys[at], target);
+                exclude(&mut answers, &batch, wanted, job, is_self, |batch, asked| {
+                    answer(batch, asked, true)
+                });
+            }
+            let start = Instant::now();
+            for (key, answer) in keys.into_iter().zip(answers) {
+                job.host.poll();
+                query_keys.with_value(key, |query| {
+                    for (rank, Found { distance, tid: target }) in (1..).zip(answer) {
+                        target_keys.with_value(target, |target| emit(query, target, distance, rank));
+                    }
+                });
+            }
+            own_time.spent("return rows", start);
+        }
+        let mut report = std::mem::take(&mut join.report);
+        report.phases.extend(own_time.phases);
+        drop(join);
+        partitions.into_iter().for_each(Partitions::close);
+        targets.close();
+        query_rows.close();
+        Outcome { report, indexes, hides_rows: target_side.hides_rows() }
+    })
+}
+
+/// Takes each query's own key out of its answer, which has one spare row. Where several targets have
+/// that key, the query is asked again for more.
+fn exclude(
+    answers: &mut [Vec<Found>],
+    queries: &Queries,
+    wanted: Settings,
+    job: &Job,
+    is_self: impl Fn(usize, Key) -> bool,
+    mut ask: impl FnMut(&Queries, Settings) -> Vec<Vec<Found>>,
+) {
+    let is_short = |at: usize, answer: &mut Vec<Found>, asked: usize| {
+        job.host.poll();
+        let was_full = answer.len() == asked;
+        answer.retain(|target| !is_self(at, target.tid));
+        answer.truncate(wanted.k);
+        answer.shrink_to(wanted.k + 1);
+        was_full && answer.len() < wanted.k
+    };
+    let mut asked = wanted.k + 1;
+    let mut short: Vec<usize> =
+        (0..answers.len()).filter(|at| is_short(*at, &mut answers[*at], asked)).collect();
+    while !short.is_empty() {
+        asked *= 4;
+        let (settings, mut todo) = (with_spare_rows(wanted, asked), std::mem::take(&mut short).into_iter());
+        while todo.len() > 0 {
+            let (mut batch, mut members) = (Queries::default(), Vec::new());
+            while (batch.is_empty() || !batch.is_full(&settings, job.memory / 2))
+                && let Some(at) = todo.next()
+            {
+                batch.push(queries.get(at as u32)).or_raise(None);
+                members.push(at);
+            }
+            for (at, answer) in members.into_iter().zip(ask(&batch, settings)) {
+                answers[at] = answer;
+                short.extend(is_short(at, &mut answers[at], asked).then_some(at));
+            }
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! A side's plan while it runs.
+
+use super::keys::Keys;
+use super::select::Select;
+use super::table::Reader;
+use crate::nodes::{Changed, downcast, in_context};
+use crate::storage::Heap;
+use pgrx::pg_sys::{self, Datum, TupleTableSlot};
+use std::ptr::null_mut;
+use vector_ann_search::join::Key;
+
+/// A plan that has been started, which checks its privileges.
+pub struct Running {
+    pub description: *mut pg_sys::QueryDesc,
+    /// For whatever one row needs.
+    row_context: *mut pg_sys::ExprContext,
+    pub reader: Reader,
+    has_run: bool,
+}
+
+impl Running {
+    pub fn start(side: &Select, plan: *mut pg_sys::PlannedStmt) -> Running {
+        // SAFETY: the plan is the side's, and a function's caller has an active snapshot.
+        unsafe {
+            let (snapshot, nowhere) = (pg_sys::GetActiveSnapshot(), pg_sys::None_Receiver);
+            let description = pg_sys::CreateQueryDesc(
+                plan,
+                side.text.as_ptr(),
+                snapshot,
+                null_mut(),
+                nowhere,
+                null_mut(),
+                null_mut(),
+                0,
+            );
+            pg_sys::ExecutorStart(description, pg_sys::EXEC_FLAG_SKIP_TRIGGERS as i32);
+            (*(*description).estate).es_direction = pg_sys::ScanDirection::ForwardScanDirection;
+            let row_context = pg_sys::CreateExprContext((*description).estate);
+            Running { description, row_context, reader: Reader::new(side.kind), has_run: false }
+        }
+    }
+
+    /// The plan's only node, if that is a sequential scan.
+    pub fn plain_scan<'a>(&self) -> Option<&'a mut pg_sys::ScanState> {
+        // SAFETY: the plan has been started.
+        unsafe { downcast::<pg_sys::SeqScanState>((*self.description).planstate) }.map(|scan| &mut scan.ss)
+    }
+
+    /// The plan's next row.
+    fn next(&mut self) -> Option<*mut TupleTableSlot> {
+        // SAFETY: the plan has been started, and nodes run in their executor's memory context.
+        unsafe {
+            let _context = in_context((*(*self.description).estate).es_query_cxt);
+            let row = pg_sys::ExecProcNode((*self.description).planstate);
+            row.as_ref().is_some_and(|row| row.tts_flags as u32 & pg_sys::TTS_FLAG_EMPTY == 0).then_some(row)
+        }
+    }
+
+    /// Calls `visit` with each of the plan's rows. A sequential scan is run by our own loop, which prefetches.
+    pub fn for_each<E>(
+        &mut self,
+        row_bytes: usize,
+        mut visit: impl FnMut(&mut Running, *mut TupleTableSlot) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let Some(scan) = self.plain_scan() else {
+            if std::mem::replace(&mut self.has_run, true) {
+                // SAFETY: the plan has been started.
+                unsafe { pg_sys::ExecutorRewind(self.description) };
+            }
+            while let Some(row) = self.next() {
+                visit(self, row)?;
+            }
+            return Ok(());
+        };
+        // SAFETY: the scan has been started, so its table is open and its slot suits it.
+        unsafe {
+            let mut heap =
+                Heap::new(scan.ss_currentRelation, (*scan.ps.state).es_snapshot, scan.ss_ScanTupleSlot);
+            let outcome = heap.scan(row_bytes, || output_of(scan).map_or(Ok(()), |row| visit(self, row)));
+            heap.close();
+            outcome
+        }
+    }
+
+    /// Frees what the last row needed, and allocates for the next until the result is dropped.
+    pub fn for_row(&self) -> Changed<pg_sys::MemoryContext> {
+        // SAFETY: the context lasts until `close`.
+        unsafe {
+            let context = (*self.row_context).ecxt_per_tuple_memory;
+            if !(*context).isReset {
+                pg_sys::MemoryContextReset(context);
+            }
+            in_context(context)
+        }
+    }
+
+    /// Reads a row's vector, and returns its key. A row whose vector is NULL has no neighbours, and is none.
+    ///
+    /// # Safety
+    /// `row` is one of the side's rows.
+    pub unsafe fn read_row(&mut self, row: *mut TupleTableSlot, keys: &Keys) -> Option<Key> {
+        let _context = self.for_row();
+        // SAFETY: the caller's promise.
+        unsafe {
+            let [key, vector] = first_columns(row);
+            self.reader.read(vector?);
+            Some(keys.number(key))
+        }
+    }
+
+    /// The key of the next row that has a vector.
+    pub fn next_vector(&mut self, keys: &Keys) -> Option<Key> {
+        loop {
+            let row = self.next()?;
+            // SAFETY: the row is the plan's.
+            if let Some(key) = unsafe { self.read_row(row, keys) } {
+                return Some(key);
+            }
+        }
+    }
+
+    /// The vector that was read last.
+    pub fn vector(&self) -> &[f32] {
+        &self.reader.vector
+    }
+
+    pub fn close(mut self) {
+        self.reader.close();
+        // SAFETY: the plan has been started, and is not used again.
+        unsafe {
+            pg_sys::ExecutorFinish(self.description);
+            pg_sys::ExecutorEnd(self.description);
+            pg_sys::FreeQueryDesc(self.description);
+        }
+    }
+}
+
+/// What `scan` would output for the row in its slot, if the row passes its filter.
+///
+/// # Safety
+/// `scan` has been started, and its slot holds a row.
+#[inline]
+pub unsafe fn output_of(scan: &mut pg_sys::ScanState) -> Option<*mut TupleTableSlot> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let (node, context) = (&scan.ps, &mut *{ scan.ps.ps_ExprContext });
+        if !(*context.ecxt_per_tuple_memory).isReset {
+            pg_sys::MemoryContextReset(context.ecxt_per_tuple_memory);
+        }
+        context.ecxt_scantuple = scan.ss_ScanTupleSlot;
+        let passes = node.qual.is_null() || pg_sys::ExecQual(node.qual, context);
+        passes.then(|| {
+            if node.ps_ProjInfo.is_null() {
+                scan.ss_ScanTupleSlot
+            } else {
+                pg_sys::ExecProject(node.ps_ProjInfo)
+            }
+        })
+    }
+}
+
+/// # Safety
+/// `row` holds a row of two columns or more.
+#[inline]
+pub unsafe fn first_columns(row: *mut TupleTableSlot) -> [Option<Datum>; 2] {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if (*row).tts_nvalid < 2 {
+            pg_sys::slot_getsomeattrs_int(row, 2);
+        }
+        [0, 1].map(|at| (!*(*row).tts_isnull.add(at)).then(|| *(*row).tts_values.add(at)))
+    }
+}

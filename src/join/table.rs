@@ -1,0 +1,223 @@
+//! One table's rows as a join's targets, given a filter and a vector as expressions on a row.
+
+use crate::nodes::in_context;
+use crate::storage::{Detoaster, Heap};
+use crate::types::Kind;
+use pgrx::pg_sys::{self, Datum, ExprState};
+use std::ptr::null_mut;
+use vector_ann_search::join::{Estimate, Key, Source, Table, Visit, VisitRow};
+use vector_ann_search::{Result, Tid};
+
+/// What a unit of the planner's cost for a scan takes, when everything is cached.
+pub const NANOS_PER_COST: f64 = 450.0;
+/// Enough of a row for a filter on its first columns.
+pub const FILTER_BYTES: usize = 64;
+
+/// # Safety
+/// `table` is open.
+pub unsafe fn table_rows(table: pg_sys::Relation) -> f64 {
+    let (mut pages, mut rows, mut all_visible) = (0, 0.0, 0.0);
+    // SAFETY: the caller's promise.
+    unsafe { pg_sys::estimate_rel_size(table, null_mut(), &mut pages, &mut rows, &mut all_visible) };
+    rows
+}
+
+/// Turns stored values into the vectors that the join takes.
+pub struct Reader {
+    kind: Kind,
+    detoaster: Detoaster,
+    /// The one that was read last.
+    pub vector: Vec<f32>,
+}
+
+impl Reader {
+    /// # Safety
+    /// The current memory context lasts until [`Reader::close`].
+    pub unsafe fn new(kind: Kind) -> Reader {
+        // SAFETY: the caller's promise.
+        Reader { kind, detoaster: unsafe { Detoaster::new() }, vector: Vec::new() }
+    }
+
+    /// # Safety
+    /// `value` is of the reader's kind, from a row that is visible.
+    pub unsafe fn read(&mut self, value: Datum) -> &[f32] {
+        // SAFETY: the caller's promise.
+        unsafe { self.kind.read(self.detoaster.fetch(value), &mut self.vector) };
+        if self.vector.is_empty() {
+            raise!(ERRCODE_DATA_EXCEPTION, "a vector must have at least 1 dimension");
+        }
+        &self.vector
+    }
+
+    pub fn close(&mut self) {
+        self.detoaster.close();
+    }
+}
+
+/// Evaluates expressions on the row that is loaded.
+#[derive(Clone, Copy)]
+pub struct Row(*mut pg_sys::ExprContext);
+
+impl Row {
+    /// # Safety
+    /// `context` outlasts the result, and its slot holds a row whenever the result is used. So do the
+    /// expressions that it is given, which are compiled for that slot.
+    pub unsafe fn new(context: *mut pg_sys::ExprContext) -> Row {
+        Row(context)
+    }
+
+    /// Frees what the last row needed.
+    #[inline]
+    pub fn reset(self) {
+        // SAFETY: the promise made to `new`.
+        unsafe {
+            if !(*(*self.0).ecxt_per_tuple_memory).isReset {
+                pg_sys::MemoryContextReset((*self.0).ecxt_per_tuple_memory);
+            }
+        }
+    }
+
+    #[inline]
+    pub fn passes(self, filter: *mut ExprState) -> bool {
+        // SAFETY: the promise made to `new`.
+        filter.is_null() || unsafe { pg_sys::ExecQual(filter, self.0) }
+    }
+
+    /// Whatever `read` allocates is freed with the row.
+    #[inline]
+    pub fn with<T>(self, expression: *mut ExprState, read: impl FnOnce(Option<Datum>) -> T) -> T {
+        // SAFETY: the promise made to `new`.
+        unsafe {
+            let (_context, mut is_null) = (in_context((*self.0).ecxt_per_tuple_memory), false);
+            let value = pg_sys::ExecEvalExpr(expression, self.0, &mut is_null);
+            read((!is_null).then_some(value))
+        }
+    }
+}
+
+pub struct Rows {
+    pub heap: Heap,
+    pub row: Row,
+    /// It comes before any other expression, since it may be row security.
+    pub filter: *mut ExprState,
+    pub column: *mut ExprState,
+    pub reader: Reader,
+}
+
+impl Rows {
+    /// # Safety
+    /// `scan` has been started on a [standard](Heap::is_standard) table. It and the current memory context
+    /// last until [`Rows::close`]. `column` is an expression of that kind on its row.
+    pub unsafe fn new(scan: &mut pg_sys::ScanState, column: *mut pg_sys::Node, kind: Kind) -> Rows {
+        // SAFETY: the caller's promise.
+        unsafe {
+            (*scan.ps.ps_ExprContext).ecxt_scantuple = scan.ss_ScanTupleSlot;
+            Rows {
+                heap: Heap::new(scan.ss_currentRelation, (*scan.ps.state).es_snapshot, scan.ss_ScanTupleSlot),
+                row: Row::new(scan.ps.ps_ExprContext),
+                filter: scan.ps.qual,
+                column: pg_sys::ExecInitExpr(column.cast(), &mut scan.ps),
+                reader: Reader::new(kind),
+            }
+        }
+    }
+
+    /// Loads each row that passes the filter, of the whole table or `among` some, and shows `visit` its
+    /// position in those and where indexes point for it. `row_bytes` says how much of a row is read.
+    pub fn for_each<E>(
+        &mut self,
+        among: Option<&[Tid]>,
+        row_bytes: usize,
+        mut visit: impl FnMut(usize, Tid, &mut Loaded) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (heap, filter) = (&self.heap, self.filter);
+        let mut loaded = Loaded { row: self.row, column: self.column, reader: &mut self.reader };
+        let mut test = |at: usize, tid: Option<Tid>| {
+            loaded.row.reset();
+            if !loaded.row.passes(filter) {
+                return Ok(());
+            }
+            // SAFETY: the table is standard, and the row is loaded.
+            visit(at, tid.unwrap_or_else(|| unsafe { heap.loaded_root() }), &mut loaded)
+        };
+        match among {
+            Some(tids) => heap.fetch_each(tids, |at| test(at, Some(tids[at]))),
+            None => heap.scan(row_bytes, || test(0, None)),
+        }
+    }
+
+    /// # Safety
+    /// Nothing is read afterwards.
+    pub unsafe fn close(&mut self) {
+        self.reader.close();
+        // SAFETY: the caller's promise.
+        unsafe { self.heap.close() };
+    }
+}
+
+/// A row that has passed the filter.
+pub struct Loaded<'a> {
+    pub row: Row,
+    column: *mut ExprState,
+    reader: &'a mut Reader,
+}
+
+impl Loaded<'_> {
+    #[inline]
+    pub fn vector(&mut self) -> Option<&[f32]> {
+        // SAFETY: the promise made to `Rows::new`.
+        self.row.with(self.column, |value| Some(unsafe { self.reader.read(value?) }))
+    }
+}
+
+/// Tells which of the rows that pass the filter are targets.
+pub trait Choice {
+    /// The row's key, if it is a target.
+    fn key(&self, row: Row, tid: Tid) -> Option<Key>;
+
+    /// Some rows that include every target, if they are known or can be found without a scan.
+    fn among(&mut self, _rows: &mut Rows) -> Result<Option<std::rc::Rc<[Tid]>>> {
+        Ok(None)
+    }
+}
+
+pub struct TableTargets<'a, C> {
+    pub rows: &'a mut Rows,
+    pub choice: C,
+    pub estimate: Estimate,
+}
+
+impl<C: Choice> Table for TableTargets<'_, C> {
+    fn fetch(&mut self, tids: &[Tid], _test: bool, visit: VisitRow) -> Result<()> {
+        self.rows.for_each(Some(tids), 0, |at, tid, loaded| {
+            let target = self.choice.key(loaded.row, tid).and_then(|key| Some((key, loaded.vector()?)));
+            target.map_or(Ok(()), |(key, vector)| visit(at, key, vector))
+        })
+    }
+}
+
+impl<C: Choice> Source for TableTargets<'_, C> {
+    fn estimate(&self) -> Estimate {
+        self.estimate
+    }
+
+    fn read(&mut self, visit: Visit) -> Result<()> {
+        let is_most = self.estimate.rows > self.estimate.table_rows / 2.0;
+        let among = self.choice.among(self.rows)?;
+        self.rows.for_each(
+            among.as_deref(),
+            if is_most { usize::MAX } else { FILTER_BYTES },
+            |_, tid, loaded| {
+                let target = self.choice.key(loaded.row, tid).and_then(|key| Some((key, loaded.vector()?)));
+                target.map_or(Ok(()), |(key, vector)| visit(key, vector))
+            },
+        )
+    }
+
+    fn select(&mut self, visit: &mut dyn FnMut(Tid, Key) -> Result<()>) -> Result<()> {
+        let among = self.choice.among(self.rows)?;
+        self.rows.for_each(among.as_deref(), FILTER_BYTES, |_, tid, loaded| {
+            self.choice.key(loaded.row, tid).map_or(Ok(()), |key| visit(tid, key))
+        })
+    }
+}

@@ -1,0 +1,42 @@
+"""Seeded tables for the join's tests."""
+
+import numpy as np
+
+DIMENSIONS = 24
+
+
+def literal(vector):
+    return "[" + ",".join(f"{value:.4f}" for value in vector) + "]"
+
+
+def clustered(rows, seed):
+    centres = np.random.default_rng(0).normal(size=(20, DIMENSIONS))
+    rng = np.random.default_rng(seed)
+    return centres[rng.integers(20, size=rows)] + 0.7 * rng.normal(size=(rows, DIMENSIONS))
+
+
+def make_table(db, name, rows, seed):
+    """Rows (id, tenant, title, v). Some vectors are NULL or zero, and some tenants NULL or tiny."""
+    db.execute(f"CREATE TABLE {name} (id int, tenant int, title text, v vector({DIMENSIONS}))")
+    with db.cursor().copy(f"COPY {name} FROM STDIN") as copy:
+        for at, vector in enumerate(clustered(rows, seed)):
+            text = {7: None, 8: literal(0 * vector)}.get(at % 499, literal(vector))
+            tenant = 99 if at in (6, 7, 8, 9) else None if at % 53 == 11 else at % 4
+            copy.write_row((at, tenant, f"{name} {at}", text))
+    db.execute(f"ANALYZE {name}")
+
+
+def make_partitioned(db, name, source):
+    """A copy of `source` in three partitions, of which one has its columns in another order."""
+    db.execute(f"""
+        CREATE TABLE {name} (LIKE {source}) PARTITION BY LIST (tenant);
+        CREATE TABLE {name}_a PARTITION OF {name} FOR VALUES IN (0, 1);
+        CREATE TABLE {name}_b (v vector({DIMENSIONS}), title text, tenant int, id int);
+        ALTER TABLE {name} ATTACH PARTITION {name}_b FOR VALUES IN (2);
+        CREATE TABLE {name}_c PARTITION OF {name} DEFAULT;
+        INSERT INTO {name} SELECT * FROM {source};
+        ANALYZE {name}""")
+
+
+def recall(found, truth):
+    return len(set(found) & set(truth)) / len(set(truth))
