@@ -85,6 +85,27 @@ impl Panel {
         self.len += 1;
     }
 
+    /// As [`Panel::push`] for each code, with its scale and bias, but several times as fast.
+    pub fn extend<'a>(&mut self, rows: impl Iterator<Item = (&'a [i8], f32, f32)>) {
+        let mut rows = rows.peekable();
+        while let Some((code, scale, bias)) = rows.next_if(|_| !self.len.is_multiple_of(LANES)) {
+            self.push(code, scale, bias);
+        }
+        while let Some((first, ..)) = rows.peek().copied() {
+            let (mut codes, mut scales, mut biases) = ([first; LANES], [0.0; LANES], [f32::NAN; LANES]);
+            let start = self.scales.len() * self.lines_per_group;
+            for (lane, row) in rows.by_ref().take(LANES).enumerate() {
+                assert_eq!(row.0.len(), 4 * self.lines_per_group);
+                (codes[lane], scales[lane], biases[lane]) = row;
+                self.len += 1;
+            }
+            self.lines.resize(self.lines.len().max(start + self.lines_per_group), AlignedLine([0; 64]));
+            interleave(&codes, &mut self.lines[start..start + self.lines_per_group]);
+            self.scales.push(scales);
+            self.biases.push(biases);
+        }
+    }
+
     /// The interleaved codes, as [`add_dots`] reads them.
     pub fn bytes(&self) -> &[u8] {
         self.lines[..self.scales.len() * self.lines_per_group].as_bytes()
@@ -94,6 +115,22 @@ impl Panel {
     pub fn scan(&self, probes: &mut [Probe], hit: Hit) {
         assert!(probes.iter().all(|probe| probe.code.len() == self.lines_per_group));
         scan(self, probes, hit);
+    }
+}
+
+dispatch! {
+    fn interleave<L>(codes: &[&[i8]; LANES], lines: &mut [AlignedLine]) {
+        for (step, lines) in lines.as_chunks_mut::<4>().0.iter_mut().enumerate() {
+            let mut pieces = [[0; 16]; LANES];
+            for (piece, code) in pieces.iter_mut().zip(codes) {
+                *piece = code.as_bytes().as_chunks::<16>().0[step];
+            }
+            for (line, words) in lines.iter_mut().zip(L::transpose(&pieces)) {
+                for (byte, word) in line.0.iter_mut().zip(words) {
+                    *byte = word ^ 0x80;
+                }
+            }
+        }
     }
 }
 
@@ -232,9 +269,9 @@ mod tests {
         let mut panel = Panel::new(width, 0);
         panel.push(&vec![5; width], 1.0, 0.0);
         panel.clear();
-        for (at, row) in rows.chunks(width).enumerate() {
-            panel.push(row, 0.5, at as f32);
-        }
+        let mut rows = rows.chunks(width).enumerate().map(|(at, row)| (row, 0.5, at as f32));
+        rows.by_ref().take(1).for_each(|(row, scale, bias)| panel.push(row, scale, bias));
+        panel.extend(rows);
         panel
     }
 

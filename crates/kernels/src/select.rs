@@ -28,8 +28,14 @@ impl Smallest {
 
     /// Adds `scores`, each raised by `offset`.
     pub fn push(&mut self, scores: &[f32; GROUP], offset: f32) {
+        self.push_but(scores, offset, 0);
+    }
+
+    /// Leaves out the scores whose bits are set in `skipped`.
+    #[inline]
+    pub fn push_but(&mut self, scores: &[f32; GROUP], offset: f32, skipped: u32) {
         let group = self.keys.len();
-        let least = push_keys(scores, offset, &mut self.keys);
+        let least = push_keys(scores, offset, skipped, &mut self.keys);
         if least != TAKEN {
             self.minima.push(Reverse((least as i64) << 32 | group as i64));
         }
@@ -60,12 +66,12 @@ pub fn sortable(bits: i32) -> i32 {
 }
 
 dispatch! {
-    fn push_keys(scores: &[f32; GROUP], offset: f32, keys: &mut Vec<[i32; GROUP]>) -> i32 {
+    fn push_keys(scores: &[f32; GROUP], offset: f32, skipped: u32, keys: &mut Vec<[i32; GROUP]>) -> i32 {
         let (mut group, mut least) = ([0; GROUP], TAKEN);
         for (place, (key, score)) in group.iter_mut().zip(scores).enumerate() {
             let score = score + offset;
             let placed = sortable(score.to_bits() as i32) & !(GROUP as i32 - 1) | place as i32;
-            *key = if score.is_nan() { TAKEN } else { placed };
+            *key = if score.is_nan() | (skipped & 1 << place != 0) { TAKEN } else { placed };
             least = least.min(*key);
         }
         keys.push(group);
@@ -81,6 +87,25 @@ dispatch! {
             least = least.min(*key);
         }
         least
+    }
+}
+
+/// Where a hash table of `len` entries, a power of two, keeps `key` unless another was there first.
+#[inline(always)]
+pub fn home(key: u32, len: usize) -> usize {
+    (key.wrapping_mul(0x9e37_79b1) >> (32 - len.trailing_zeros())) as usize
+}
+
+dispatch! {
+    /// A bit for each key that is at its [`home`] in `table`.
+    pub fn at_home(table: &[u32], keys: &[u32; GROUP]) -> u32 {
+        assert!(table.len() > 1 && table.len() <= 1 << 31 && table.len().is_power_of_two());
+        let mut found = 0;
+        for (place, key) in keys.iter().enumerate() {
+            // SAFETY: a home is less than the length, which is a power of two.
+            found |= ((unsafe { *table.get_unchecked(home(*key, table.len())) } == *key) as u32) << place;
+        }
+        found
     }
 }
 

@@ -144,7 +144,7 @@ impl Rows {
     /// The rows with their squared norms as biases.
     pub fn panel(&self) -> Panel {
         let mut panel = Panel::new(self.width(), self.len());
-        self.iter().for_each(|row| panel.push(row.code, row.scale, row.norm_squared));
+        panel.extend(self.iter().map(|row| (row.code, row.scale, row.norm_squared)));
         panel
     }
 }

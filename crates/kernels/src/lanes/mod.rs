@@ -32,6 +32,17 @@ pub trait Lanes {
     fn at_most(scores: &[f32; 16], limit: f32) -> u16;
     /// Sums the table entries that each of a block's 32 rows selects; see [`crate::fastscan`].
     fn look_up(codes: &[[u8; 64]], tables: &[[u8; 64]]) -> [[u16; 16]; 2];
+    /// Makes a line of each of the four words that every row has.
+    #[inline(always)]
+    fn transpose(rows: &[[u8; 16]; 16]) -> [Line; 4] {
+        let mut lines = [[0; 64]; 4];
+        for (word, line) in lines.iter_mut().enumerate() {
+            for (place, row) in line.as_chunks_mut::<4>().0.iter_mut().zip(rows) {
+                *place = row.as_chunks::<4>().0[word];
+            }
+        }
+        lines
+    }
     /// Spelled out so that a loop over arrays is vectorized along each array, and not across them.
     #[inline(always)]
     fn add(a: [f32; 16], b: [f32; 16]) -> [f32; 16] {

@@ -70,6 +70,24 @@ impl Lanes for Avx512 {
     }
 
     #[inline(always)]
+    fn transpose(rows: &[[u8; 16]; 16]) -> [Line; 4] {
+        let four =
+            |at: usize| -> __m512i { transmute!([rows[at], rows[at + 4], rows[at + 8], rows[at + 12]]) };
+        let (a, b, c, d) = (four(0), four(1), four(2), four(3));
+        // SAFETY: the CPU supports this level.
+        unsafe {
+            let (low, high) = (_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b));
+            let (next_low, next_high) = (_mm512_unpacklo_epi32(c, d), _mm512_unpackhi_epi32(c, d));
+            transmute!([
+                _mm512_unpacklo_epi64(low, next_low),
+                _mm512_unpackhi_epi64(low, next_low),
+                _mm512_unpacklo_epi64(high, next_high),
+                _mm512_unpackhi_epi64(high, next_high),
+            ])
+        }
+    }
+
+    #[inline(always)]
     fn add(a: [f32; 16], b: [f32; 16]) -> [f32; 16] {
         // SAFETY: the CPU supports this level.
         transmute!(unsafe { _mm512_add_ps(transmute!(a), transmute!(b)) })

@@ -1,16 +1,16 @@
 //! Which toll reaches a recall, measured by searching for some of the graph's own nodes without them.
 
 use super::graph::{Graph, Root};
-use super::node::{Node, NodeId, state};
+use super::node::{Node, NodeId, pointing_at};
 use super::search::{Horizon, most_steps, reach};
 use super::walk::{Guide, Walk};
+use crate::Result;
 use crate::calibration::{RANKS, Tolls, Trial};
 use crate::codec::Codec;
 use crate::job::{Job, Phase};
 use crate::query::Query;
 use crate::rows::Rows;
 use crate::shortlist::{Entry, Targets};
-use crate::{Result, Tid};
 use vector_ann_kernels::rotation::mix;
 
 /// A smaller graph is searched exactly, which is as quick.
@@ -67,37 +67,28 @@ impl Guide for Examiner<'_> {
     }
 }
 
-fn is_row(node: Node) -> bool {
-    node.head().state == state::LIVE && node.head().level == 0
-}
-
-fn add_numbered(rows: &mut Rows, id: NodeId, node: Node) -> Result<()> {
-    rows.extend(&Tid(id as u64).to_bytes())?;
-    rows.extend(&node.record()[Tid::BYTES..])
-}
-
 /// Compares some nodes with all. Pointers in the result are the nodes' numbers.
 fn prepare(graph: &Graph, codec: &Codec, nodes: u32, job: &Job) -> Result<(Trial, usize)> {
     let (count, mut seen) = (Trial::size(codec, job).min(nodes as usize / 8), 0);
     let mut sample: Vec<(u64, NodeId)> = Vec::new();
     let least = (u64::MAX / nodes as u64).saturating_mul(2 * count as u64);
     graph.for_each_slot(|id, node| {
-        seen += is_row(node) as usize;
-        sample.extend(Some((mix(3, id as u64), id)).filter(|(hash, _)| is_row(node) && *hash <= least));
+        seen += node.holds_rows() as usize;
+        sample.extend(Some((mix(3, id as u64), id)).filter(|(hash, _)| node.holds_rows() && *hash <= least));
         Ok(())
     })?;
     sample.sort_unstable();
     let mut rows = Rows::new(codec.width());
     for (_, id) in sample.into_iter().take(count) {
-        graph.read(id, |node| add_numbered(&mut rows, id, node))?;
+        graph.read(id, |node| rows.extend(&pointing_at(id, node.record())))?;
     }
     let trial = Trial::new(codec, rows);
     let (blocks, capacity) = (graph.blocks(), Targets::capacity(codec.width()));
     let read = |submit: &mut dyn FnMut(Rows)| {
         let mut rows = Rows::new(codec.width());
         for block in blocks.clone() {
-            graph.read_block(block, |id, node| match is_row(node) {
-                true => add_numbered(&mut rows, id, node),
+            graph.read_block(block, |id, node| match node.holds_rows() {
+                true => rows.extend(&pointing_at(id, node.record())),
                 false => Ok(()),
             })?;
             if rows.len() >= capacity || block + 1 == blocks.end {

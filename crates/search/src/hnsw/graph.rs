@@ -1,6 +1,6 @@
 //! The graph's pages: the root, reading and changing nodes, and finding a free slot.
 
-use super::node::{Layout, NO_NODE, Node, NodeId, state};
+use super::node::{Edge, Layout, Link, NO_NODE, Node, NodeId, state};
 use super::{EF_CONSTRUCTION, M};
 use crate::calibration::Tolls;
 use crate::codec::Codec;
@@ -200,6 +200,24 @@ impl<'a> Graph<'a> {
             matches!(outcome, Ok(Some(_)))
         });
         outcome
+    }
+
+    /// Removes the unwanted edges of some nodes of one page, and adds theirs while there is room.
+    pub fn replace_edges(
+        &self,
+        nodes: &[(NodeId, Vec<Edge>)],
+        is_unwanted: impl Fn(Link, &[Edge]) -> bool,
+    ) -> Result<()> {
+        let Some((first, _)) = nodes.first() else { return Ok(()) };
+        let replace = |locked: &mut Locked| {
+            for (id, edges) in nodes {
+                let mut node = locked.node(*id);
+                node.remove_edges(|link| is_unwanted(link, edges));
+                edges.iter().for_each(|edge| _ = node.add_edge(edge));
+            }
+            Some(())
+        };
+        self.edit(&[self.block_of(*first)], replace).map(drop)
     }
 
     pub fn edit_root(&self, change: impl FnOnce(&mut Root)) -> Result<()> {

@@ -2,8 +2,8 @@
 //! neighbours edges back.
 
 use super::graph::{Graph, Root};
-use super::node::{Edge, Link, Node, NodeId, state};
-use super::prune::{Choice, Pruner, choose_by_codes};
+use super::node::{Edge, Link, NO_NODE, Node, NodeId, pointing_at, state};
+use super::prune::{Pruner, choose_by_codes};
 use super::search::Horizon;
 use super::walk::{Guide, Walk};
 use super::{LAYER_RATIO, copies};
@@ -14,20 +14,18 @@ use crate::{Result, Tid};
 use vector_ann_kernels::rotation::mix;
 
 #[derive(Clone, Copy)]
-pub enum Seek<'a> {
+pub enum Seek {
     /// A node with the same code ends the walk.
     Twin,
-    Only(&'a dyn Fn(NodeId) -> bool),
+    AllBut(NodeId),
 }
-
-const ANY: Seek = Seek::Only(&|_| true);
 
 /// The nodes nearest to a record, and their own records.
 pub struct Neighbourhood<'a> {
     record: &'a [u8],
     horizon: Horizon,
     most_steps: usize,
-    seek: Seek<'a>,
+    seek: Seek,
     twin: Option<NodeId>,
     /// Each with its place in `rows`. The nearest come first once the walk is over.
     nodes: Vec<Scored<(NodeId, usize)>>,
@@ -44,7 +42,7 @@ impl Guide for Neighbourhood<'_> {
     fn found(&mut self, id: NodeId, node: Node, score: f32) -> Result<()> {
         match self.seek {
             Seek::Twin if node.record()[Tid::BYTES..] == self.record[Tid::BYTES..] => self.twin = Some(id),
-            Seek::Only(admits) if !admits(id) => return Ok(()),
+            Seek::AllBut(other) if other == id => return Ok(()),
             _ => {}
         }
         if score < self.horizon.score() {
@@ -56,13 +54,7 @@ impl Guide for Neighbourhood<'_> {
 }
 
 impl<'a> Neighbourhood<'a> {
-    pub fn find(
-        graph: &Graph,
-        mut walk: Walk,
-        record: &'a [u8],
-        count: usize,
-        seek: Seek<'a>,
-    ) -> Result<Self> {
+    pub fn find(graph: &Graph, mut walk: Walk, record: &'a [u8], count: usize, seek: Seek) -> Result<Self> {
         let mut rows = Rows::from_records(record.len(), Vec::new());
         rows.reserve(2 * count)?;
         let (horizon, nodes) = (Horizon::new(count), Vec::with_capacity(2 * count));
@@ -85,9 +77,8 @@ impl<'a> Neighbourhood<'a> {
     /// The record's edges, the essential ones first, each with its target's row.
     pub fn edges(&self, graph: &Graph, pruner: &mut Pruner) -> Vec<(Edge, Row<'_>)> {
         let (own, (links, rows)): (_, (Vec<_>, Vec<_>)) = (Row::parse(self.record), self.iter().unzip());
-        let edge =
-            |at: usize| (graph.layout.edge(own, rows[at], links[at].target, links[at].length), rows[at]);
-        pruner.choose(&graph.layout, &links, &rows).kept.into_iter().map(edge).collect()
+        let edge = |at: usize| (graph.layout.edge(own, rows[at], links[at]), rows[at]);
+        pruner.choose(&graph.layout, &links, &rows).into_iter().map(edge).collect()
     }
 }
 
@@ -100,11 +91,11 @@ fn make_room(graph: &Graph, id: NodeId, edge: &Edge, row: Row) -> Result<Option<
         let (places, links): (Vec<usize>, Vec<Link>) = links.into_iter().unzip();
         let choice = match links.len() > layout.degree {
             true => layout.is_coded().then(|| choose_by_codes(node, &links, &places, &edge.code)),
-            false => Some(Choice { kept: (0..links.len()).collect(), essential: 0 }),
+            false => Some((0..links.len()).collect()),
         };
         Ok((links, places, choice))
     })?;
-    let choose_by_records = || -> Result<Choice> {
+    let choose_by_records = || -> Result<Vec<usize>> {
         let mut records = Rows::from_records(layout.stride, Vec::new());
         for (link, _) in links.iter().zip(&places).filter(|(_, place)| **place < layout.degree) {
             graph.read(link.target, |node| records.extend(node.record()))?;
@@ -114,7 +105,7 @@ fn make_room(graph: &Graph, id: NodeId, edge: &Edge, row: Row) -> Result<Option<
         Ok(Pruner::default().choose(layout, &links, &rows))
     };
     let mut dropped = vec![true; links.len()];
-    choice.map_or_else(choose_by_records, Ok)?.kept.into_iter().for_each(|at| dropped[at] = false);
+    choice.map_or_else(choose_by_records, Ok)?.into_iter().for_each(|at| dropped[at] = false);
     let dropped = || (0..links.len()).filter(|at| dropped[*at]);
     Ok(dropped().all(|at| places[at] < layout.degree).then(|| dropped().map(|at| links[at].target).collect()))
 }
@@ -125,8 +116,8 @@ fn exchange(mut node: Node<&mut [u8]>, dropped: &[NodeId], edge: &Edge) -> bool 
     node.head().state == state::LIVE && node.add_edge(edge)
 }
 
-/// Gives node `from` an edge, if that improves it or the edge is pinned.
-pub fn offer_edge(graph: &Graph, from: NodeId, edge: &Edge, row: Row) -> Result<bool> {
+/// Gives node `from` an edge, if that improves it.
+fn offer_edge(graph: &Graph, from: NodeId, edge: &Edge, row: Row) -> Result<bool> {
     let Some(dropped) = make_room(graph, from, edge, row)? else { return Ok(false) };
     Ok(graph
         .edit(&[graph.block_of(from)], |locked| exchange(locked.node(from), &dropped, edge).then_some(()))?
@@ -142,8 +133,7 @@ fn add_node(
 ) -> Result<(NodeId, Option<NodeId>)> {
     let own = Row::parse(near.record);
     for (Link { target: parent, length, .. }, row) in near.iter() {
-        let mut edge = graph.layout.edge(row, own, 0, length);
-        edge.link.pinned = true;
+        let mut edge = graph.layout.edge(row, own, Link { target: NO_NODE, length, pinned: true });
         let dropped = make_room(graph, parent, &edge, own)?.unwrap_or_default();
         let added = graph.add_slot(bytes, &[graph.block_of(parent)], |locked, id| {
             edge.link.target = id;
@@ -160,32 +150,40 @@ fn add_node(
     Ok((added.expect("an entrance is never refused"), None))
 }
 
-pub fn insert(graph: &Graph, root: &Root, record: &[u8]) -> Result<()> {
-    let (layout, tid, mut record) = (&graph.layout, Tid::read(record), record.to_vec());
-    let top = mix(2, tid.0).trailing_zeros() / LAYER_RATIO.ilog2();
+/// Returns the new node, or `None` if the row has joined an equal one.
+pub fn insert_in_layer(graph: &Graph, root: &Root, record: &[u8], level: u8) -> Result<Option<NodeId>> {
+    let (layout, own) = (&graph.layout, Row::parse(record));
     let count = (root.ef_construction as usize).max(layout.degree);
-    for level in 0..=top as u8 {
-        let find =
-            |seek| Neighbourhood::find(graph, Walk::from_top(graph, root, level)?, &record, count, seek);
-        let mut near = find(if level == 0 { Seek::Twin } else { ANY })?;
-        if let Some(twin) = near.twin {
-            if copies::add_rows(graph, twin, &[tid])? {
-                return Ok(());
-            }
-            near = find(ANY)?;
+    let find = |seek| Neighbourhood::find(graph, Walk::from_top(graph, root, level)?, record, count, seek);
+    let mut near = find(if level == 0 { Seek::Twin } else { Seek::AllBut(NO_NODE) })?;
+    if let Some(twin) = near.twin {
+        if copies::add_rows(graph, twin, &[own.tid])? {
+            return Ok(None);
         }
-        let edges = near.edges(graph, &mut Pruner::default());
-        let mut bytes = vec![0; layout.record().end];
-        layout.write(&mut bytes, level, &record, edges.iter().map(|(edge, _)| *edge));
-        let (id, parent) = add_node(graph, &near, &bytes, level)?;
-        // Each edge back costs a page of WAL after a checkpoint, so there are `m` at most.
-        let (own, mut wanted) = (Row::parse(&record), root.m - 1);
-        for (Edge { link, .. }, row) in edges.iter().filter(|(edge, _)| Some(edge.link.target) != parent) {
-            if wanted > 0 && offer_edge(graph, link.target, &layout.edge(*row, own, id, link.length), own)? {
-                wanted -= 1;
-            }
+        near = find(Seek::AllBut(twin))?;
+    }
+    let edges = near.edges(graph, &mut Pruner::default());
+    let mut bytes = vec![0; layout.record().end];
+    layout.write(&mut bytes, level, record, edges.iter().map(|(edge, _)| *edge));
+    let (id, parent) = add_node(graph, &near, &bytes, level)?;
+    // Each edge back costs a page of WAL after a checkpoint, so there are `m` at most.
+    let mut wanted = root.m - 1;
+    for (Edge { link, .. }, row) in edges.iter().filter(|(edge, _)| Some(edge.link.target) != parent) {
+        if wanted > 0
+            && offer_edge(graph, link.target, &layout.edge(*row, own, Link { target: id, ..*link }), own)?
+        {
+            wanted -= 1;
         }
-        record[..Tid::BYTES].copy_from_slice(&Tid(id as u64).to_bytes());
+    }
+    Ok(Some(id))
+}
+
+pub fn insert(graph: &Graph, root: &Root, record: &[u8]) -> Result<()> {
+    let top = mix(2, Tid::read(record).0).trailing_zeros() / LAYER_RATIO.ilog2();
+    let mut below = insert_in_layer(graph, root, record, 0)?;
+    for level in 1..=top as u8 {
+        let Some(id) = below else { break };
+        below = insert_in_layer(graph, root, &pointing_at(id, record), level)?;
     }
     Ok(())
 }

@@ -121,7 +121,7 @@ impl Method for Hnsw {
     fn maintain(&self, store: &dyn Store, codec: &Codec, _: &Options, job: &Job) -> Result<()> {
         let (graph, root) = Graph::open(store, codec)?;
         if root.has_doomed != 0 {
-            vacuum::remove_doomed(&graph)?;
+            vacuum::remove_doomed(&graph, codec, job)?;
         }
         let root = Root::read(store)?;
         let is_due =

@@ -111,10 +111,10 @@ impl Layout {
         self.codes().end..self.codes().end + self.stride
     }
 
-    pub fn edge(&self, from: Row, to: Row, target: NodeId, length: f32) -> Edge {
+    pub fn edge(&self, from: Row, to: Row, link: Link) -> Edge {
         let encode = || edges::encode((from.code, from.scale), (to.code, to.scale), self.words);
         let code = if self.is_coded() { encode() } else { Code::default() };
-        Edge { link: Link { target, length, pinned: false }, code }
+        Edge { link, code }
     }
 
     /// Fills `bytes`, which are zeros and long enough for the whole record, with a new node.
@@ -133,6 +133,11 @@ impl Layout {
             }
         }
     }
+}
+
+/// A copy of a record with a node in the place of its row pointer.
+pub fn pointing_at(id: NodeId, record: &[u8]) -> Vec<u8> {
+    [&Tid(id as u64).to_bytes(), &record[Tid::BYTES..]].concat()
 }
 
 #[derive(Clone, Copy)]
@@ -165,6 +170,12 @@ impl<B: AsRef<[u8]>> Node<'_, B> {
     #[inline]
     pub fn head(&self) -> Head {
         Head::read_from_prefix(self.bytes.as_ref()).expect("a slot starts with its head").0
+    }
+
+    /// Whether it is a live node of the bottom layer.
+    #[inline]
+    pub fn holds_rows(&self) -> bool {
+        self.head().state == state::LIVE && self.head().level == 0
     }
 
     #[inline]

@@ -1,6 +1,6 @@
 //! Which of a node's candidates become its edges.
 //!
-//! A candidate is *crowded* by a shorter edge whose target is nearer to it than the node is. Those that
+//! A candidate is *crowded* by a shorter essential edge whose target is nearer to it than the node is. Those that
 //! nothing crowds are the *essential* edges, as in the HNSW paper. Coded edges then fill the places left.
 
 use super::node::{Layout, Link, Node};
@@ -13,16 +13,11 @@ use vector_ann_kernels::panel::{Panel, add_dots};
 /// How much crowding each round of choosing accepts, as a ratio of squared distances.
 const ROUNDS: [f32; 3] = [1.0, 1.1, f32::INFINITY];
 
-#[derive(Default)]
-pub struct Choice {
-    /// Positions among the candidates, the essential ones first.
-    pub kept: Vec<usize>,
-    pub essential: usize,
-}
-
+/// Returns positions in `links`, the essential ones first.
+///
 /// `links` are sorted by length. `measure` gives the separation of one from each of those after it.
-fn choose(layout: &Layout, links: &[Link], mut measure: impl FnMut(usize, &mut [f32])) -> Choice {
-    let mut choice = Choice { kept: Vec::with_capacity(layout.degree), essential: 0 };
+fn choose(layout: &Layout, links: &[Link], mut measure: impl FnMut(usize, &mut [f32])) -> Vec<usize> {
+    let mut kept = Vec::with_capacity(layout.degree);
     let lengths: Vec<f32> = links.iter().map(|link| link.length).collect();
     let (mut crowding, mut apart) = (vec![0.0f32; links.len()], vec![0.0; links.len()]);
     let mut taken = vec![false; links.len()];
@@ -34,8 +29,8 @@ fn choose(layout: &Layout, links: &[Link], mut measure: impl FnMut(usize, &mut [
             }
             room -= !link.pinned as usize;
             taken[at] = true;
-            choice.kept.push(at);
-            if room > 0 && allowed.is_finite() {
+            kept.push(at);
+            if room > 0 && round == 0 {
                 measure(at, &mut apart[at + 1..]);
                 for ((crowding, length), apart) in crowding.iter_mut().zip(&lengths).zip(&apart).skip(at + 1)
                 {
@@ -43,11 +38,8 @@ fn choose(layout: &Layout, links: &[Link], mut measure: impl FnMut(usize, &mut [
                 }
             }
         }
-        if round == 0 {
-            choice.essential = choice.kept.len();
-        }
     }
-    choice
+    kept
 }
 
 /// Chooses by the candidates' own records. It keeps its memory from one node to the next.
@@ -55,7 +47,7 @@ fn choose(layout: &Layout, links: &[Link], mut measure: impl FnMut(usize, &mut [
 pub struct Pruner(Option<Panel>);
 
 impl Pruner {
-    pub fn choose(&mut self, layout: &Layout, links: &[Link], rows: &[Row]) -> Choice {
+    pub fn choose(&mut self, layout: &Layout, links: &[Link], rows: &[Row]) -> Vec<usize> {
         let Some(first) = rows.first().filter(|_| layout.space == Space::Rotated) else {
             return choose(layout, links, |at, apart| {
                 for (apart, other) in apart.iter_mut().zip(&rows[at + 1..]) {
@@ -66,7 +58,7 @@ impl Pruner {
         let width = first.code.len();
         let panel = self.0.get_or_insert_with(|| Panel::new(width, rows.len()));
         panel.clear();
-        rows.iter().for_each(|row| panel.push(row.code, 0.0, 0.0));
+        panel.extend(rows.iter().map(|row| (row.code, 0.0, 0.0)));
         let (scales, norms): (Vec<f32>, Vec<f32>) =
             rows.iter().map(|row| (row.scale, row.norm_squared)).unzip();
         let mut dots = vec![[0; LANES]; rows.len().div_ceil(LANES)];
@@ -85,7 +77,7 @@ impl Pruner {
 /// Chooses among a node's coded edges and a new one, from the angles between their codes alone.
 ///
 /// `links` are sorted by length, and `places` has the place of each in the node, or `degree` for the new one.
-pub fn choose_by_codes(node: Node, links: &[Link], places: &[usize], new: &Code) -> Choice {
+pub fn choose_by_codes(node: Node, links: &[Link], places: &[usize], new: &Code) -> Vec<usize> {
     let Layout { degree, words, stride, .. } = *node.layout;
     let per_bit = std::f32::consts::PI / (32 * words).min(stride - crate::rows::HEAD_BYTES) as f32;
     let roots: Vec<f32> = links.iter().map(|link| link.length.sqrt()).collect();

@@ -3,6 +3,7 @@
 use super::node::{NO_NODE, NodeId};
 use crate::Result;
 use crate::error::filled;
+use vector_ann_kernels::select::{GROUP, at_home, home};
 
 /// A hash set, for the few nodes that one walk meets. It always holds [`NO_NODE`].
 pub struct Visited {
@@ -15,20 +16,15 @@ impl Visited {
         Visited { table: vec![NO_NODE; 512], len: 0 }
     }
 
+    /// A bit for each member. It needs no branch, and overlooks the few members that another displaced.
     #[inline]
-    fn home(&self, id: NodeId) -> usize {
-        ((id as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize & (self.table.len() - 1)
-    }
-
-    /// Needs no branch, and overlooks the few members that another displaced.
-    #[inline]
-    pub fn surely_contains(&self, id: NodeId) -> bool {
-        self.table[self.home(id)] == id
+    pub fn surely_contains(&self, ids: &[NodeId; GROUP]) -> u32 {
+        at_home(&self.table, ids)
     }
 
     #[inline]
     fn place(&self, id: NodeId) -> usize {
-        let mut at = self.home(id);
+        let mut at = home(id, self.table.len());
         while self.table[at] != id && self.table[at] != NO_NODE {
             at = (at + 1) & (self.table.len() - 1);
         }

@@ -2,21 +2,25 @@
 //!
 //! Every step can be done again, and the root says that there are doomed nodes until the last is freed.
 
+use super::build;
 use super::copies::{Steps, read_bucket};
 use super::graph::{Graph, Root};
-use super::insert::{Neighbourhood, Seek, offer_edge};
-use super::node::{Edge, Link, NO_NODE, Node, NodeId, state};
+use super::insert::{Neighbourhood, Seek, insert_in_layer};
+use super::node::{Edge, Link, NO_NODE, Node, NodeId, pointing_at, state};
 use super::prune::Pruner;
 use super::sets::Bitmap;
 use super::walk::Walk;
+use crate::codec::Codec;
 use crate::error::push;
-use crate::rows::Row;
+use crate::job::Job;
 use crate::store::records::Reaper;
 use crate::store::{Block, Writers, fixed};
 use crate::{Result, Tid};
 
 /// A node with coded edges looks for new ones once this share of its places is empty.
 const EMPTY_SHARE: usize = 8;
+/// With more than this share of the nodes doomed, linking all anew is quicker than repairing each, and better.
+const RELINK_SHARE: usize = 12;
 
 /// Removes dead rows' pointers, and dooms the nodes that have none left.
 pub fn delete(graph: &Graph, reaper: &mut Reaper) -> Result<()> {
@@ -82,8 +86,11 @@ fn review_buckets(graph: &Graph, id: NodeId) -> Result<()> {
     graph.edit(&[graph.block_of(id)], |locked| change(&mut locked.node(id))).map(drop)
 }
 
-pub fn remove_doomed(graph: &Graph) -> Result<()> {
+pub fn remove_doomed(graph: &Graph, codec: &Codec, job: &Job) -> Result<()> {
     let doomed = doom_upper_layers(graph)?;
+    if doomed.iter().count() > Root::read(graph.store)?.nodes as usize / RELINK_SHARE {
+        build::relink(graph, codec, &doomed, job)?;
+    }
     let mut pruner = Pruner::default();
     graph.blocks().try_for_each(|block| repair(graph, block, &doomed, &mut pruner))?;
     let nodes = anchor(graph, &doomed)?;
@@ -143,24 +150,14 @@ fn repair(graph: &Graph, block: Block, doomed: &Bitmap, pruner: &mut Pruner) -> 
     for (id, level, record) in hurt {
         let mut edges = Vec::new();
         if let Some(record) = record {
-            let (mut walk, others) = (Walk::new(graph, level), Seek::Only(&|other| other != id));
+            let (mut walk, others) = (Walk::new(graph, level), Seek::AllBut(id));
             walk.queue(id, 0.0)?;
             let near = Neighbourhood::find(graph, walk, &record, degree, others)?;
             edges.extend(near.edges(graph, pruner).into_iter().map(|(edge, _)| edge));
         }
         changes.push((id, edges));
     }
-    if !changes.is_empty() {
-        graph.edit(&[block], |locked| {
-            for (id, edges) in &changes {
-                let mut node = locked.node(*id);
-                node.remove_edges(|link| doomed.contains(link.target));
-                edges.iter().for_each(|edge| _ = node.add_edge(edge));
-            }
-            Some(())
-        })?;
-    }
-    Ok(())
+    graph.replace_edges(&changes, |link, _| doomed.contains(link.target))
 }
 
 /// Makes every live node reachable again by pinned edges alone. Returns how many there are.
@@ -181,11 +178,15 @@ fn anchor(graph: &Graph, doomed: &Bitmap) -> Result<u32> {
         .into_iter()
         .filter(|id| *id != NO_NODE && !doomed.contains(*id))
         .try_for_each(|id| tree.grow(id))?;
-    // The tops of the loose branches first, so that the rest come with them.
-    for tops_only in [true, false] {
+    let top = live
+        .last()
+        .and_then(|top| top.iter().next().filter(|_| !top.iter().any(|id| tree.reached.contains(id))));
+    // The starts of the loose branches first, so that the rest come with them.
+    for starts_only in [true, false] {
         for id in live.iter().rev().flat_map(Bitmap::iter) {
-            if !(tree.reached.contains(id) || tops_only && tree.held.contains(id)) {
-                tree.graft(id)?;
+            let is_top = Some(id) == top;
+            if !(tree.reached.contains(id) || starts_only && !is_top && tree.held.contains(id)) {
+                tree.graft(id, is_top)?;
                 tree.grow(id)?;
             }
         }
@@ -265,21 +266,15 @@ impl Tree<'_> {
         Ok(())
     }
 
-    /// Gives a node a pinned edge from the nearest that has been reached, or makes it an entrance.
-    fn graft(&mut self, id: NodeId) -> Result<()> {
-        let (graph, root) = (self.graph, Root::read(self.graph.store)?);
-        let (level, record) = graph.read(id, |node| Ok((node.head().level, node.record().to_vec())))?;
-        let (walk, own) = (Walk::from_top(graph, &root, level)?, Row::parse(&record));
-        let is_reached = Seek::Only(&|other| self.reached.contains(other));
-        for (link, row) in Neighbourhood::find(graph, walk, &record, graph.layout.degree, is_reached)?.iter()
-        {
-            let mut edge = graph.layout.edge(row, own, id, link.length);
-            edge.link.pinned = true;
-            if offer_edge(graph, link.target, &edge, own)? {
-                return Ok(());
-            }
+    /// Gives a node that no edge leads to a copy in the layer above, as a build would, or an entrance.
+    fn graft(&mut self, id: NodeId, is_top: bool) -> Result<()> {
+        let graph = self.graph;
+        let (level, record) =
+            graph.read(id, |node| Ok((node.head().level, pointing_at(id, node.record()))))?;
+        if is_top {
+            return graph.edit_root(|root| root.add_entrance(id, level));
         }
-        graph.edit_root(|root| root.add_entrance(id, level))
+        insert_in_layer(graph, &Root::read(graph.store)?, &record, level + 1).map(drop)
     }
 }
 

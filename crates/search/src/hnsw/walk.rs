@@ -127,19 +127,13 @@ impl Walk {
             let residual = Residual { point: &query.point, node: (row.code, scale), distance };
             edges::estimate(&residual, score, weight, node.lengths(), node.codes(), &mut self.estimates);
         } else {
-            for (estimate, target) in self.estimates.iter_mut().zip(node.targets()) {
-                *estimate = if *target == NO_NODE.to_le_bytes() { f32::NAN } else { score };
-            }
+            self.estimates.fill(score);
         }
-        for (stored, estimates) in node.targets().chunks(GROUP).zip(self.estimates.as_chunks_mut().0) {
+        for (stored, estimates) in node.targets().chunks(GROUP).zip(self.estimates.as_chunks().0) {
             let mut targets = [NO_NODE; GROUP];
-            for ((target, stored), estimate) in targets.iter_mut().zip(stored).zip(estimates.iter_mut()) {
-                *target = u32::from_le_bytes(*stored);
-                let known = self.visited.surely_contains(*target) as u32;
-                *estimate = f32::from_bits(estimate.to_bits() | (known * f32::NAN.to_bits()));
-            }
+            targets.iter_mut().zip(stored).for_each(|(target, stored)| *target = u32::from_le_bytes(*stored));
             self.frontier.try_reserve(1)?;
-            self.frontier.push(estimates, 0.0);
+            self.frontier.push_but(estimates, 0.0, self.visited.surely_contains(&targets));
             crate::error::push(&mut self.targets, targets)?;
         }
         Ok(())

@@ -73,7 +73,12 @@ impl Store for MemoryStore {
 
     fn unpin_page(&self, _: u32) {}
 
-    fn prefetch_page(&self, _: u32, _: Range<usize>) {}
+    fn prefetch_page(&self, block: u32, body: Range<usize>) {
+        self.pages
+            .borrow()
+            .get(block as usize)
+            .inspect(|page| vector_ann_kernels::prefetch(&page.body[body]));
+    }
 
     fn read_page(&self, block: u32, read: &mut dyn FnMut(&Page)) {
         read(&self.page(block));

@@ -1,17 +1,16 @@
-//! Turns each node's nearest into edges, both ways, and writes the layer.
+//! Turns each node's nearest into edges, both ways.
 
+use super::Layer;
 use super::gather::{Gathered, Task};
 use super::nearest::Batch;
-use super::{Layer, id_of};
+use crate::Result;
 use crate::error::filled;
 use crate::hnsw::LAYER_RATIO;
-use crate::hnsw::node::{Layout, Link};
+use crate::hnsw::node::{Edge, Layout, Link, NodeId};
 use crate::hnsw::prune::Pruner;
 use crate::job::Phase;
 use crate::rows::Row;
 use crate::spool::{Grouped, Spool, ranges};
-use crate::store::{BODY_BYTES, Block};
-use crate::{Result, Tid};
 use vector_ann_kernels::rotation::mix;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -38,9 +37,15 @@ struct Draft<'a> {
 }
 
 impl<'a> Layer<'a> {
-    /// Returns the records of the next layer, each pointing at its node in this one.
-    pub fn link(&self) -> Result<Spool<'a>> {
-        let Draft { choices, requests, roots } = self.draft()?;
+    /// Gives `finish` what `work` makes of each task, whose candidates are the edges that were chosen either
+    /// way. With `anchors`, it pins an edge to every node but those that it returns.
+    pub fn link<R: Send>(
+        &self,
+        anchors: bool,
+        work: impl Fn(Task, &Gathered) -> R + Sync,
+        finish: impl FnMut(R) -> Result<()>,
+    ) -> Result<Vec<u32>> {
+        let Draft { choices, requests, roots } = self.draft(anchors)?;
         let (layout, count, step) = (self.graph.layout, self.lists.rows.len(), self.task_rows());
         let group_rows = (step * GROUP_TASKS).max(count >> 14).next_multiple_of(step);
         let parse = |bytes: &[u8]| Request::read_from_bytes(bytes).expect("a whole request");
@@ -73,32 +78,18 @@ impl<'a> Layer<'a> {
             }
             Ok(task)
         };
-        let (first_block, level) = (self.first_block, self.level);
-        let write =
-            |task: Task, gathered: &Gathered| Ok(pages_of(&layout, first_block, level, task, gathered));
-        self.run(ranges(count, step).map(task), write, |(block, bytes)| {
-            self.graph.put(block, &bytes);
-            Ok(())
-        })?;
-
-        let mut above = Spool::new(self.job.host, layout.stride, self.memory / 4);
-        for root in roots {
-            let mut record = self.lists.rows.read(root as usize..root as usize + 1)?.into_owned();
-            record[..Tid::BYTES].copy_from_slice(&Tid(id_of(&layout, first_block, root) as u64).to_bytes());
-            above.extend(&record)?;
-        }
-        Ok(above)
+        self.run(ranges(count, step).map(task), |task, gathered| Ok(work(task, gathered)), finish)?;
+        Ok(roots)
     }
 
-    fn draft(&self) -> Result<Draft<'a>> {
+    fn draft(&self, anchors: bool) -> Result<Draft<'a>> {
         let (layout, count, job) = (self.graph.layout, self.lists.rows.len(), self.job);
         let mut draft = Draft {
             choices: Spool::new(job.host, 4 * layout.degree, self.memory / 16),
             requests: Spool::new(job.host, size_of::<Request>(), self.memory / 16),
             roots: Vec::new(),
         };
-        let (mut children, seniority) =
-            (filled(0u8, count)?, |node: u32| mix(self.level as u64, node as u64));
+        let (mut children, seniority) = (filled(0u8, count)?, |node: u32| mix(count as u64, node as u64));
         let (centres, step) = (Batch::new(layout.space, self.lists.centres.clone()), self.task_rows());
         for chunk in ranges(count, self.chunk_rows()) {
             job.host.progress(Phase::Linking, chunk.start, count);
@@ -114,11 +105,13 @@ impl<'a> Layer<'a> {
             self.run(tasks.into_iter().flatten().map(Ok), prune, |(choices, task)| {
                 let (mut words, mut requests) = (Vec::new(), Vec::new());
                 for ((node, links), choice) in (task.first as u32..).zip(&task.links).zip(choices) {
-                    let kept = choice.kept.iter().map(|at| links[*at].target).chain(std::iter::repeat(NONE));
+                    let kept = choice.iter().map(|at| links[*at].target).chain(std::iter::repeat(NONE));
                     words.extend(kept.take(layout.degree));
                     let request = |link: &Link, length| Request { from: link.target, to: node, length };
-                    requests
-                        .extend(choice.kept.iter().map(|at| request(&links[*at], links[*at].length.abs())));
+                    requests.extend(choice.iter().map(|at| request(&links[*at], links[*at].length.abs())));
+                    if !anchors {
+                        continue;
+                    }
                     let parent = links.iter().take(LAYER_RATIO - 1).find(|link| {
                         seniority(link.target) < seniority(node)
                             && (children[link.target as usize] as usize) < layout.max_pinned()
@@ -140,7 +133,7 @@ impl<'a> Layer<'a> {
 }
 
 fn rows_of<'a>(links: &[Link], gathered: &'a Gathered) -> Vec<Row<'a>> {
-    links.iter().for_each(|link| vector_ann_kernels::prefetch(&gathered.record(link.target)[..32]));
+    links.iter().for_each(|link| vector_ann_kernels::prefetch(gathered.record(link.target)));
     links.iter().map(|link| Row::parse(gathered.record(link.target))).collect()
 }
 
@@ -160,35 +153,26 @@ fn merge(layout: &Layout, choices: &[u8], asked: &mut Vec<Link>) -> Vec<Link> {
     links
 }
 
-/// The first page of a task's nodes, and the bodies of their pages.
-fn pages_of(
+/// Each of a task's nodes and its edges. `id` tells where the node with a number is.
+pub fn edges_of(
     layout: &Layout,
-    first_block: Block,
-    level: u8,
     task: Task,
     gathered: &Gathered,
-) -> (Block, Vec<u8>) {
-    let mut bytes = vec![0; task.links.len().div_ceil(layout.per_page) * layout.span * BODY_BYTES];
-    let (id, mut pruner) = (|number| id_of(layout, first_block, number), Pruner::default());
-    let start = layout.locate(id(task.first as u32)).0;
-    for (node, mut links) in (task.first as u32..).zip(task.links) {
-        let (record, own) = (gathered.record(node), Row::parse(gathered.record(node)));
+    id: impl Fn(u32) -> NodeId,
+) -> impl Iterator<Item = (u32, Vec<Edge>)> {
+    let mut pruner = Pruner::default();
+    (task.first as u32..).zip(task.links).map(move |(node, mut links)| {
+        let own = Row::parse(gathered.record(node));
         for (row, link) in rows_of(&links, gathered).into_iter().zip(&mut links) {
             link.length = layout.space.separation(own, row);
         }
         links.sort_unstable_by_key(|link| link.length.to_bits());
-        let rows = rows_of(&links, gathered);
+        let rows: Vec<Row> = links.iter().map(|link| Row::parse(gathered.record(link.target))).collect();
         let kept = match links.len() > layout.degree {
-            true => pruner.choose(layout, &links, &rows).kept,
+            true => pruner.choose(layout, &links, &rows),
             false => (0..links.len()).collect(),
         };
-        let edges = kept.into_iter().map(|at| {
-            let mut edge = layout.edge(own, rows[at], id(links[at].target), links[at].length);
-            edge.link.pinned = links[at].pinned;
-            edge
-        });
-        let (block, slot) = layout.locate(id(node));
-        layout.write(&mut bytes[(block - start) as usize * BODY_BYTES + slot.start..], level, record, edges);
-    }
-    (start, bytes)
+        let edge = |at: usize| layout.edge(own, rows[at], Link { target: id(links[at].target), ..links[at] });
+        (node, kept.into_iter().map(edge).collect())
+    })
 }
