@@ -11,7 +11,11 @@ pub static JOIN_MEMORY: GucSetting<i32> = GucSetting::<i32>::new(256 << 10);
 /// Zero leaves the effort to `TARGET_RECALL`.
 pub static IVFPQ_PROBES: GucSetting<i32> = GucSetting::<i32>::new(0);
 pub static IVFFLAT_PROBES: GucSetting<i32> = GucSetting::<i32>::new(0);
+pub static HNSW_EF_SEARCH: GucSetting<i32> = GucSetting::<i32>::new(0);
 
+static HNSW_MAX_SCAN_TUPLES: GucSetting<i32> = GucSetting::<i32>::new(20_000);
+static HNSW_SCAN_MEM_MULTIPLIER: GucSetting<f64> = GucSetting::<f64>::new(1.0);
+static HNSW_ITERATIVE_SCAN: GucSetting<IterativeScan> = GucSetting::<IterativeScan>::new(IterativeScan::Off);
 static IVFFLAT_MAX_PROBES: GucSetting<i32> = GucSetting::<i32>::new(MAX_LISTS as i32);
 static IVFFLAT_ITERATIVE_SCAN: GucSetting<IterativeScan> =
     GucSetting::<IterativeScan>::new(IterativeScan::Off);
@@ -70,16 +74,18 @@ pub fn define() {
     let purpose = c"The lists that a search reads. 0 leaves it to vector_ann.target_recall.";
     integer(c"ivfpq.probes", purpose, &IVFPQ_PROBES, (0, lists), plain);
     integer(c"ivfflat.probes", purpose, &IVFFLAT_PROBES, (0, lists), plain);
+    let purpose = c"The nearest nodes that a search keeps in sight. 0 leaves it to vector_ann.target_recall.";
+    integer(c"hnsw.ef_search", purpose, &HNSW_EF_SEARCH, (0, 100_000), plain);
     let purpose = c"Accepted for pgvector's sake. A search always goes on until its LIMIT is full.";
     integer(c"ivfflat.max_probes", purpose, &IVFFLAT_MAX_PROBES, (1, lists), plain);
-    GucRegistry::define_enum_guc(
-        c"ivfflat.iterative_scan",
-        purpose,
-        c"",
-        &IVFFLAT_ITERATIVE_SCAN,
-        GucContext::Userset,
-        plain,
-    );
+    integer(c"hnsw.max_scan_tuples", purpose, &HNSW_MAX_SCAN_TUPLES, (1, i32::MAX), plain);
+    let (name, setting) = (c"hnsw.scan_mem_multiplier", &HNSW_SCAN_MEM_MULTIPLIER);
+    GucRegistry::define_float_guc(name, purpose, c"", setting, 1.0, 1000.0, GucContext::Userset, plain);
+    for (name, setting) in
+        [(c"ivfflat.iterative_scan", &IVFFLAT_ITERATIVE_SCAN), (c"hnsw.iterative_scan", &HNSW_ITERATIVE_SCAN)]
+    {
+        GucRegistry::define_enum_guc(name, purpose, c"", setting, GucContext::Userset, plain);
+    }
     // SAFETY: the hook is guarded, and the prefixes are static strings.
     unsafe {
         let (name, purpose) =
@@ -95,7 +101,7 @@ pub fn define() {
             Some(assign_simd),
             None,
         );
-        [c"vector_ann", c"ivfpq", c"ivfflat"]
+        [c"vector_ann", c"ivfpq", c"ivfflat", c"hnsw"]
             .iter()
             .for_each(|prefix| pg_sys::MarkGUCPrefixReserved(prefix.as_ptr()));
     }

@@ -12,7 +12,7 @@ pub use options::define as define_options;
 
 use crate::fmgr::exported_name;
 use crate::nodes::new_node;
-use crate::settings::{IVFFLAT_PROBES, IVFPQ_PROBES, TARGET_RECALL};
+use crate::settings::{HNSW_EF_SEARCH, IVFFLAT_PROBES, IVFPQ_PROBES, TARGET_RECALL};
 use crate::storage::Buffers;
 use crate::types::Kind;
 use pgrx::pg_sys::{self, Oid};
@@ -29,7 +29,7 @@ pub struct AccessMethod {
     options: &'static [options::IntegerOption],
 }
 
-static METHODS: [AccessMethod; 2] = [
+static METHODS: [AccessMethod; 3] = [
     AccessMethod {
         id: MethodId::Ivfpq,
         knob: &IVFPQ_PROBES,
@@ -37,11 +37,17 @@ static METHODS: [AccessMethod; 2] = [
     },
     // pgvector's name for its inverted index.
     AccessMethod { id: MethodId::Ivfpq, knob: &IVFFLAT_PROBES, options: &[options::LISTS] },
+    AccessMethod {
+        id: MethodId::Hnsw,
+        knob: &HNSW_EF_SEARCH,
+        options: &[options::M, options::EF_CONSTRUCTION],
+    },
 ];
 
 sql_functions! {
     fn ivfpq_handler() -> *mut pg_sys::IndexAmRoutine { routine(0) }
     fn ivfflat_handler() -> *mut pg_sys::IndexAmRoutine { routine(1) }
+    fn hnsw_handler() -> *mut pg_sys::IndexAmRoutine { routine(2) }
 }
 
 fn routine(method: usize) -> *mut pg_sys::IndexAmRoutine {

@@ -4,6 +4,7 @@ use super::{IndexRelation, METHODS};
 use pgrx::pg_sys::{self, Datum};
 use std::ffi::CStr;
 use std::sync::OnceLock;
+use vector_ann_search::hnsw;
 use vector_ann_search::index::Options;
 use vector_ann_search::ivfpq::MAX_LISTS;
 use vector_ann_search::ivfpq::quantizer::MAX_CODE_BYTES;
@@ -27,11 +28,23 @@ pub const CODE_BYTES: IntegerOption = IntegerOption {
     range: (2, MAX_CODE_BYTES),
     field: |all| &mut all.code_bytes,
 };
+pub const M: IntegerOption = IntegerOption {
+    name: c"m",
+    purpose: c"Half the number of edges that a node can have",
+    range: (*hnsw::M.start(), *hnsw::M.end()),
+    field: |all| &mut all.m,
+};
+pub const EF_CONSTRUCTION: IntegerOption = IntegerOption {
+    name: c"ef_construction",
+    purpose: c"Number of candidates for a node's edges",
+    range: (*hnsw::EF_CONSTRUCTION.start(), *hnsw::EF_CONSTRUCTION.end()),
+    field: |all| &mut all.ef_construction,
+};
 
 pub type Parser = unsafe extern "C-unwind" fn(Datum, bool) -> *mut pg_sys::bytea;
 
 /// One for each of `METHODS`. An index's routine is recognized by its parser.
-pub static PARSERS: [Parser; METHODS.len()] = [parse::<0>, parse::<1>];
+pub static PARSERS: [Parser; METHODS.len()] = [parse::<0>, parse::<1>, parse::<2>];
 static KINDS: OnceLock<[pg_sys::relopt_kind::Type; METHODS.len()]> = OnceLock::new();
 
 pub fn define() {

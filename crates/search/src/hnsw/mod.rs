@@ -38,6 +38,16 @@ const MOST_PAGES_FOR_INSERT_TO_CALIBRATE: Block = 32_768;
 /// VACUUM calibrates once this share of the nodes has come or gone.
 const CHANGED_SHARE: u32 = 10;
 
+/// Checks the graph: how many live nodes no path of pinned edges leads to. There are none between VACUUMs.
+pub fn count_unanchored(store: &dyn Store, codec: &Codec) -> Result<usize> {
+    let ((graph, root), mut live) = (Graph::open(store, codec)?, 0usize);
+    graph.for_each_slot(|_, slot| {
+        live += (slot.head().state == state::LIVE) as usize;
+        Ok(())
+    })?;
+    Ok(live.saturating_sub(vacuum::count_reachable(&graph, &root)?))
+}
+
 pub struct Hnsw;
 
 impl Method for Hnsw {
@@ -153,13 +163,11 @@ impl Method for Hnsw {
             }
             Ok(())
         })?;
-        let reachable = vacuum::count_reachable(&graph, &root)?;
         let counts = vec![
             ("m", root.m as usize),
             ("ef_construction", root.ef_construction as usize),
             ("nodes", nodes),
             ("upper nodes", upper),
-            ("unanchored nodes", (nodes + upper).saturating_sub(reachable)),
             ("layers", root.entrances[0].level as usize + 1),
             ("edges", edges),
             ("edge code bits", 32 * layout.words),
