@@ -16,6 +16,8 @@ ALTER FUNCTION l2_distance(sparsevec, sparsevec) SUPPORT vector_ann_distance_sup
 ALTER FUNCTION cosine_distance(sparsevec, sparsevec) SUPPORT vector_ann_distance_support;
 ALTER FUNCTION sparsevec_negative_inner_product(sparsevec, sparsevec) SUPPORT vector_ann_distance_support;
 ALTER FUNCTION l1_distance(sparsevec, sparsevec) SUPPORT vector_ann_distance_support;
+ALTER FUNCTION hamming_distance(bit, bit) SUPPORT vector_ann_distance_support;
+ALTER FUNCTION jaccard_distance(bit, bit) SUPPORT vector_ann_distance_support;
 
 CREATE FUNCTION vector_ann_simd() RETURNS text
     AS 'MODULE_PATHNAME', 'vector_ann_simd' LANGUAGE c STABLE PARALLEL SAFE;

@@ -8,7 +8,8 @@ use pgrx::pg_sys::{self, Datum};
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr::null_mut;
 use std::rc::Rc;
-use vector_ann_search::index::{Builder, MAX_DIMENSIONS};
+use vector_ann_search::Value;
+use vector_ann_search::index::Builder;
 use vector_ann_search::job::{Job, Phase};
 use vector_ann_search::store::Store;
 
@@ -27,21 +28,18 @@ pub extern "C-unwind" fn phase_name(number: i64) -> *mut c_char {
     name.map_or(null_mut(), |name| name.as_ptr().cast_mut())
 }
 
-/// The value of an index's column, in `values`, unless it is null.
+/// The value of an index's column.
 ///
 /// # Safety
-/// `datum` is null or of that kind.
-pub(super) unsafe fn read_value(kind: Kind, datum: Option<Datum>, values: &mut Vec<f32>) -> Option<&[f32]> {
+/// `datum` is of that kind.
+pub(super) unsafe fn read_value(kind: Kind, datum: Datum) -> Value<'static> {
     // SAFETY: the caller's promise.
-    unsafe { kind.read(datum?, values) };
-    if !(1..=MAX_DIMENSIONS).contains(&values.len()) {
-        raise!(
-            ERRCODE_PROGRAM_LIMIT_EXCEEDED,
-            "this index takes 1 to {MAX_DIMENSIONS} dimensions, not {}",
-            values.len()
-        );
+    let value = unsafe { kind.value(datum) };
+    let (found, most) = (value.dimensions(), value.max_dimensions());
+    if !(1..=most).contains(&found) {
+        raise!(ERRCODE_PROGRAM_LIMIT_EXCEEDED, "this index takes 1 to {most} dimensions, not {found}");
     }
-    Some(values)
+    value
 }
 
 struct Reader<'a> {
@@ -50,7 +48,6 @@ struct Reader<'a> {
     builder: Builder<'a>,
     kind: Kind,
     detoaster: Detoaster,
-    values: Vec<f32>,
     rows: usize,
 }
 
@@ -66,9 +63,8 @@ unsafe extern "C-unwind" fn add_row(
     // SAFETY: `reader` is what `build` passed, and the arrays have one column.
     unsafe {
         let reader = &mut *reader.cast::<Reader>();
-        let datum = (!*nulls).then(|| reader.detoaster.fetch(*values));
-        let vector = read_value(reader.kind, datum, &mut reader.values);
-        reader.builder.add(tid_of(*pointer), vector).or_raise(reader.index);
+        let value = (!*nulls).then(|| read_value(reader.kind, reader.detoaster.fetch(*values)));
+        reader.builder.add(tid_of(*pointer), value.as_ref()).or_raise(reader.index);
         if reader.rows.is_multiple_of(1024) {
             reader.job.host.progress(Phase::Reading, reader.rows, 0);
         }
@@ -90,8 +86,7 @@ pub unsafe extern "C-unwind" fn build(
     with_job(Work::Build, |job| unsafe {
         let index = IndexRelation::own(index);
         let (builder, kind) = (new_builder(index, Rc::new(index.buffers()), job), index.distance().kind);
-        let mut reader =
-            Reader { index, job, builder, kind, detoaster: Detoaster::new(), values: Vec::new(), rows: 0 };
+        let mut reader = Reader { index, job, builder, kind, detoaster: Detoaster::new(), rows: 0 };
         let state = (&raw mut reader).cast();
         // Starting where another scan is would make the index differ from one build to the next.
         let rows = pg_sys::table_index_build_scan(

@@ -99,6 +99,8 @@ impl Distance {
             "cosine_distance" => Metric::Cosine,
             "negative_inner_product" => Metric::Ip,
             "l1_distance" => Metric::L1,
+            "hamming_distance" => Metric::Hamming,
+            "jaccard_distance" => Metric::Jaccard,
             _ => return None,
         };
         Some(Distance { function, kind, metric })

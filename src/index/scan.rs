@@ -9,7 +9,7 @@ use crate::storage::item_pointer;
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, IndexScanDesc};
 use vector_ann_search::Tid;
-use vector_ann_search::codec::{Metric, Uncoded};
+use vector_ann_search::codec::Uncoded;
 use vector_ann_search::index::{Bag, Index, Sweep};
 use vector_ann_search::query::Query;
 
@@ -78,13 +78,13 @@ pub unsafe extern "C-unwind" fn rescan(
     // SAFETY: `begin` made the scan, and an order's argument is null or of the index's type.
     unsafe {
         let relation = IndexRelation::own((*scan).indexRelation);
-        let (index, mut vector) = (relation.open(), Vec::new());
+        let index = relation.open();
         let order =
             orders.as_ref().filter(|order| count > 0 && order.sk_flags & pg_sys::SK_ISNULL as i32 == 0);
         let query = order.zip(index.codec()).and_then(|(order, codec)| {
-            relation.distance().kind.read(order.sk_argument, &mut vector);
-            codec.check(&vector).or_raise(relation);
-            Query::new(codec, &vector).ok().filter(|_| codec.metric != Metric::L1)
+            let value = relation.distance().kind.value(order.sk_argument);
+            codec.check(&value).or_raise(relation);
+            Query::of_value(codec, &value).ok()
         });
         let parts = vec![
             Some(Bag::Null),

@@ -15,7 +15,6 @@ use vector_ann_search::index::Index;
 struct Inserter {
     index: Index,
     kind: Kind,
-    values: Vec<f32>,
 }
 
 #[pg_guard]
@@ -34,13 +33,13 @@ pub unsafe extern "C-unwind" fn insert(
     unsafe {
         let index = IndexRelation::own(index);
         if (*info).ii_AmCache.is_null() {
-            let inserter = Inserter { index: index.open(), kind: index.distance().kind, values: Vec::new() };
+            let inserter = Inserter { index: index.open(), kind: index.distance().kind };
             let _context = in_context((*info).ii_Context);
             (*info).ii_AmCache = owned_by_context(inserter).cast();
         }
         let inserter = &mut *(*info).ii_AmCache.cast::<Inserter>();
-        let vector = read_value(inserter.kind, (!*nulls).then(|| *values), &mut inserter.values);
-        inserter.index.insert(tid_of(*pointer), vector).or_raise(index);
+        let value = (!*nulls).then(|| read_value(inserter.kind, *values));
+        inserter.index.insert(tid_of(*pointer), value.as_ref()).or_raise(index);
     }
     false
 }

@@ -11,8 +11,8 @@ use pgrx::{FromDatum, IntoDatum, Spi};
 use std::collections::BinaryHeap;
 use std::time::Instant;
 use vector_ann_kernels::rotation::mix;
-use vector_ann_search::Tid;
 use vector_ann_search::index::{Effort, Found, Halt, Index, Ranker, Request, Retries, Verifier};
+use vector_ann_search::{Tid, Value};
 
 const MAX_K: i32 = 10_000;
 const MAX_QUERIES: i32 = 10_000;
@@ -25,7 +25,7 @@ sql_functions! {
         }
         measure(index, k, call, |trial| {
             for tid in trial.sample(count as usize) {
-                if let Some(vector) = trial.vector_of(tid).map(<[f32]>::to_vec) {
+                if let Some(vector) = trial.vector_of(tid).cloned() {
                     trial.run(vector, Some(tid));
                 }
             }
@@ -40,7 +40,7 @@ sql_functions! {
     }
 }
 
-fn queries_of(select: &str) -> Vec<Vec<f32>> {
+fn queries_of(select: &str) -> Vec<Value<'static>> {
     let read = |client: &pgrx::spi::SpiClient| {
         let rows = client
             .select(select, Some(MAX_QUERIES as i64 + 1), &[])
@@ -53,7 +53,7 @@ fn queries_of(select: &str) -> Vec<Vec<f32>> {
         while rows.next().is_some() {
             if let Some(datum) = rows.get_datum_by_ordinal(last).ok()? {
                 // SAFETY: the column is of that kind.
-                unsafe { kind.read(datum, vectors.push_mut(Vec::new())) };
+                vectors.push(unsafe { kind.value(datum) });
             }
         }
         Some(vectors)
@@ -83,8 +83,8 @@ fn measure(index: Oid, k: i32, call: Call, run: impl FnOnce(&mut Trial)) -> Datu
             executor,
             kind,
             detoaster,
-            vector: Vec::new(),
-            query: Vec::new(),
+            vector: Value::Dense(Vec::new().into()),
+            query: Value::Dense(Vec::new().into()),
             own: None,
         };
         let mut trial = Trial { relation, rows, k: k as usize, hits: 0, wanted: 0, times: Vec::new() };
@@ -120,8 +120,8 @@ struct Rows<'a> {
     executor: *mut pg_sys::EState,
     kind: Kind,
     detoaster: Detoaster,
-    vector: Vec<f32>,
-    query: Vec<f32>,
+    vector: Value<'static>,
+    query: Value<'static>,
     /// The row that the query came from.
     own: Option<Tid>,
 }
@@ -137,7 +137,7 @@ impl Rows<'_> {
                 pg_sys::MemoryContextReset(context);
                 let (_context, mut value, mut is_null) = (in_context(context), Datum::null(), false);
                 pg_sys::FormIndexDatum(self.info, self.heap.slot, self.executor, &mut value, &mut is_null);
-                (!is_null).then(|| self.kind.read(self.detoaster.fetch(value), &mut self.vector)).is_some()
+                (!is_null).then(|| self.vector = self.kind.value(self.detoaster.fetch(value))).is_some()
             }
     }
 }
@@ -145,7 +145,10 @@ impl Rows<'_> {
 impl Verifier for Rows<'_> {
     fn verify(&mut self, tid: Tid) -> Result<Option<Found>, Halt> {
         let is_there = self.own != Some(tid) && self.load(tid);
-        Ok(is_there.then(|| Found { distance: self.index.metric().distance(&self.vector, &self.query), tid }))
+        Ok(is_there
+            .then(|| self.vector.distance(&self.query, self.index.metric()))
+            .flatten()
+            .map(|distance| Found { distance, tid }))
     }
 }
 
@@ -173,7 +176,7 @@ impl Trial<'_> {
         Retries::default().run(self.rows.index.store(), draw).or_raise(self.relation)
     }
 
-    fn vector_of(&mut self, tid: Tid) -> Option<&[f32]> {
+    fn vector_of(&mut self, tid: Tid) -> Option<&Value<'static>> {
         self.rows.load(tid).then_some(&self.rows.vector)
     }
 
@@ -185,7 +188,7 @@ impl Trial<'_> {
         (found, 1e3 * start.elapsed().as_secs_f64())
     }
 
-    fn run(&mut self, query: Vec<f32>, own: Option<Tid>) {
+    fn run(&mut self, query: Value<'static>, own: Option<Tid>) {
         (self.rows.query, self.rows.own) = (query, own);
         let ((found, time), (truth, exact_time)) = (self.search(self.relation.effort()), self.search(None));
         // A row that ties with the last true one is as good as it.

@@ -140,6 +140,7 @@ pub unsafe fn index_on(
                 && is_on_column
                 && index.distance().metric == metric
                 && (predicate.is_null() || pg_sys::predicate_implied_by(predicate, filter, false))
+                && index.distance().kind != crate::types::Kind::Sparsevec
         };
 
         let mut found: Vec<IndexRelation> = Vec::new();

@@ -158,11 +158,7 @@ impl State {
             });
             self.rows.measurer.query =
                 query.map(|query| pg_sys::pg_detoast_datum(query.cast_mut_ptr()).into());
-            let vector = self.rows.measurer.query.map(|query| {
-                let mut vector = Vec::new();
-                self.kind.read(query, &mut vector);
-                vector
-            });
+            let vector = self.rows.measurer.query.map(|query| self.kind.value(query));
             let (scale, shift) = self.spec.threshold;
             let radius =
                 bound.map_or(f64::NAN, |bound| (f64::from_bits(bound.value() as u64) - shift) / scale);

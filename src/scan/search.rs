@@ -11,7 +11,7 @@ use pgrx::pg_sys;
 use std::cmp::Ordering;
 use vector_ann_search::codec::Uncoded;
 use vector_ann_search::index::{Bag, Found, Halt, Index, Ranker, Request, Verifier};
-use vector_ann_search::{Result, Tid};
+use vector_ann_search::{Result, Tid, Value};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Strategy {
@@ -32,7 +32,7 @@ pub struct Sources<'a> {
 
 pub struct Search {
     request: Request,
-    vector: Option<Vec<f32>>,
+    vector: Option<Value<'static>>,
     pub strategy: Strategy,
     bitmap: Option<Bitmap>,
     pub ranker: Option<Ranker>,
@@ -79,7 +79,7 @@ impl Verifier for Checker<'_> {
 
 impl Search {
     /// `vector` is `None` for a NULL query.
-    pub fn start(sources: &mut Sources, vector: Option<Vec<f32>>, request: Request) -> Result<Search> {
+    pub fn start(sources: &mut Sources, vector: Option<Value<'static>>, request: Request) -> Result<Search> {
         let (prices, k) = (sources.spec.prices, request.k as f64);
         if let Some((codec, vector)) = sources.index.codec().zip(vector.as_ref()) {
             codec.check(vector)?;
@@ -110,7 +110,7 @@ impl Search {
     }
 
     fn search_index(&mut self, sources: &Sources) -> Result<()> {
-        self.ranker = Some(Ranker::new(sources.index, self.vector.as_deref(), self.request)?);
+        self.ranker = Some(Ranker::new(sources.index, self.vector.as_ref(), self.request)?);
         let (null, zero) = (Some(Bag::Null), Some(Bag::Uncoded(Uncoded::Zero)));
         self.parts = if sources.spec.nan_first { vec![None, zero] } else { vec![zero, None] };
         self.parts.insert(if sources.spec.nulls_first { 2 } else { 0 }, null);

@@ -1,9 +1,10 @@
 //! The types as the indexes and the join see them.
 
-use super::{f16, with_bits, with_dense, with_sparse};
+use super::{Bits, Sparse, f16, with_bits, with_dense, with_sparse};
 use crate::fmgr::exported_name;
 use half::slice::HalfFloatSliceExt;
 use pgrx::pg_sys::{self, Datum, Oid};
+use vector_ann_search::Value;
 
 /// Keeps a small `sparsevec` from being expanded to gigabytes.
 const MAX_EXPANDED: usize = 1 << 20;
@@ -38,6 +39,29 @@ impl Kind {
 
     pub fn name(self) -> &'static str {
         ["vector", "halfvec", "sparsevec", "bit"][self as usize]
+    }
+
+    /// `datum` as an index takes it.
+    ///
+    /// # Safety
+    /// `datum` is a value of this kind, toasted or not.
+    pub unsafe fn value(self, datum: Datum) -> Value<'static> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                Kind::Vector | Kind::Halfvec => {
+                    let mut values = Vec::new();
+                    self.read(datum, &mut values);
+                    Value::Dense(values.into())
+                }
+                Kind::Sparsevec => with_sparse(datum, |Sparse { dimensions, indices, values }| {
+                    Value::Sparse { dimensions, indices: indices.to_vec(), values: values.to_vec() }
+                }),
+                Kind::Bit => {
+                    with_bits(datum, |Bits { len, bytes }| Value::Bits { len, bytes: bytes.to_vec() })
+                }
+            }
+        }
     }
 
     /// Replaces `values` with every coordinate of `datum`; bits become 0 and 1.

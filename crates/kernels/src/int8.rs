@@ -35,6 +35,19 @@ dispatch! {
 }
 
 dispatch! {
+    pub fn l1<L>(values: &[f32], code: &[i8], scale: f32) -> f32 {
+        sum_terms::<L, 1, _, _>(values, code, |value, code| [(value - scale * code as f32).abs()])[0]
+    }
+}
+
+dispatch! {
+    /// Each code comes with its scale.
+    pub fn l1_codes<L>(a: (&[i8], f32), b: (&[i8], f32)) -> f32 {
+        sum_terms::<L, 1, _, _>(a.0, b.0, |x, y| [(a.1 * x as f32 - b.1 * y as f32).abs()])[0]
+    }
+}
+
+dispatch! {
     pub fn dot_codes(a: &[i8], b: &[i8]) -> i32 {
         a.iter().zip(b).fold(0, |sum, (a, b)| sum.wrapping_add(*a as i32 * *b as i32))
     }
@@ -79,6 +92,11 @@ mod tests {
             assert_close(
                 on_every_level(|| l2_squared(&other, &code, scale)),
                 exact::l2_squared(&other, &decoded),
+            );
+            assert_close(on_every_level(|| l1(&other, &code, scale)), exact::l1(&other, &decoded));
+            assert_close(
+                on_every_level(|| l1_codes((&code, 0.0), (&code, scale))),
+                l1(&vec![0.0; len], &code, scale),
             );
             let square = on_every_level(|| dot_codes(&code, &code));
             assert_close(scale * scale * square as f32, exact::dot(&decoded, &decoded));

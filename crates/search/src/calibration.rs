@@ -9,10 +9,13 @@ use crate::job::Job;
 use crate::query::{Caution, Query};
 use crate::rows::{Row, Rows};
 use crate::shortlist::{Entry, Shortlists, Targets};
+use crate::space::Space;
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const QUERIES: usize = 1000;
+/// Without the matrix product, each costs much more.
+const PLAIN_QUERIES: usize = 400;
 pub const RANKS: [f32; 5] = [1.0, 4.0, 16.0, 64.0, 256.0];
 const DEPTH: usize = RANKS[RANKS.len() - 1] as usize;
 /// Shares of the true neighbours that go unfound.
@@ -68,22 +71,28 @@ pub struct Trial {
     sample: Rows,
     everyone: Vec<u32>,
     nearest: Shortlists,
+    space: Space,
     is_product: bool,
 }
 
 impl Trial {
     /// How many queries the job has room for.
     pub fn size(codec: &Codec, job: &Job) -> usize {
-        (job.memory / 2 / (Shortlists::bytes_per_query(DEPTH) + 6 * codec.width())).clamp(200, QUERIES)
+        let most = if codec.space() == Space::Rotated { QUERIES } else { PLAIN_QUERIES };
+        (job.memory / 2 / (Shortlists::bytes_per_query(DEPTH) + 6 * codec.width())).clamp(200, most)
     }
 
     pub fn new(codec: &Codec, sample: Rows) -> Trial {
         let origin = codec.origin();
         Trial {
-            queries: sample.iter().map(|row| Query::of_row(codec.metric, origin.as_deref(), row)).collect(),
+            queries: sample
+                .iter()
+                .map(|row| Query::of_row(codec.space(), codec.metric, origin.as_deref(), row))
+                .collect(),
             everyone: (0..sample.len() as u32).collect(),
             nearest: Shortlists::new(DEPTH, sample.iter().map(|_| f32::INFINITY)),
             sample,
+            space: codec.space(),
             is_product: codec.metric == Metric::Ip,
         }
     }
@@ -100,6 +109,16 @@ impl Trial {
     }
 
     pub fn compare_rows(&self, rows: &Rows) -> Result<()> {
+        if self.space != Space::Rotated {
+            for (at, query) in self.queries.iter().enumerate() {
+                for row in rows.iter().filter(|row| row.tid != query.row().tid) {
+                    let score = query.score(row);
+                    self.nearest
+                        .offer(at, Entry { tid: row.tid, list: 0, least: score, score, most: score })?;
+                }
+            }
+            return Ok(());
+        }
         let mut targets = Targets::new(rows.width(), rows.len(), self.is_product);
         rows.iter().for_each(|row: Row| targets.push(row));
         self.compare(0, &targets)

@@ -2,17 +2,19 @@
 //!
 //! A vector is normalized (for cosine), centred, scaled to a length near one and rotated. None of that
 //! depends on a list or a neighbour, so a row's int8 code is made once and never again.
+//! For l1 it is not rotated. Bits and sparse vectors are not quantized at all: see [`Space`].
 
-use crate::rows::HEAD_BYTES;
+use crate::index::MAX_DIMENSIONS;
+use crate::rows::{HEAD_BYTES, Row};
 use crate::space::Space;
-use crate::{Error, Result};
+use crate::{Error, Result, Tid, Value, sparse};
 use serde::{Deserialize, Serialize};
 use vector_ann_kernels::rotation::Rotation;
 use vector_ann_kernels::{LANES, exact};
 
 const SEED: u64 = 2019;
 /// Past this squared length, products of codes could overflow.
-const MAX_NORM_SQUARED: f64 = 1e24;
+pub(crate) const MAX_NORM_SQUARED: f64 = 1e24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Metric {
@@ -21,17 +23,24 @@ pub enum Metric {
     /// The negated inner product.
     Ip,
     L1,
+    /// These two are for bits.
+    Hamming,
+    Jaccard,
 }
 
 impl Metric {
-    /// What the metric's SQL operator returns.
+    /// What the metric's SQL operator returns. Bits are coordinates of 0 and 1.
     #[inline]
     pub fn distance(self, a: &[f32], b: &[f32]) -> f64 {
         match self {
             Metric::L2 => exact::l2_squared(a, b).sqrt(),
             Metric::Cosine => exact::cosine_distance(a, b),
             Metric::Ip => -exact::dot(a, b),
-            Metric::L1 => exact::l1(a, b),
+            Metric::L1 | Metric::Hamming => exact::l1(a, b),
+            Metric::Jaccard => {
+                let both = exact::dot(a, b);
+                1.0 - both / (both + exact::l1(a, b)).max(1.0)
+            }
         }
     }
 }
@@ -50,7 +59,20 @@ pub enum Uncoded {
 pub struct Frame {
     pub seed: u64,
     pub gain: f32,
+    /// Empty unless the vectors are dense.
     pub centre: Vec<f32>,
+    pub dimensions: usize,
+    /// The length of a code.
+    pub width: usize,
+}
+
+impl Frame {
+    pub fn is_sound(&self) -> bool {
+        let dense_width = self.centre.len().next_multiple_of(LANES);
+        (1..=MAX_DIMENSIONS).contains(&self.width)
+            && self.width.is_multiple_of(LANES)
+            && (self.centre.is_empty() || (self.dimensions, self.width) == (self.centre.len(), dense_width))
+    }
 }
 
 #[derive(Clone)]
@@ -67,7 +89,7 @@ impl Codec {
     pub fn new(metric: Metric, frame: Frame) -> Codec {
         Codec {
             metric,
-            rotation: Rotation::new(frame.centre.len().next_multiple_of(LANES), frame.seed),
+            rotation: Rotation::new(frame.centre.len().max(1).next_multiple_of(LANES), frame.seed),
             frame,
         }
     }
@@ -90,20 +112,49 @@ impl Codec {
         let length = lengths.into_iter().find(|length| *length > 0.0).unwrap_or(1.0);
         // Unit vectors need no scaling, and a tight sample must not push the others out of range.
         let gain = if metric == Metric::Cosine { 1.0 } else { length.recip().clamp(1e-37, 1e37) as f32 };
-        Codec::new(metric, Frame { seed: SEED, gain, centre })
+        Codec::new(
+            metric,
+            Frame { seed: SEED, gain, centre, dimensions, width: dimensions.next_multiple_of(LANES) },
+        )
+    }
+
+    /// As [`Codec::fit`], for one value or more of any one kind and number of dimensions.
+    pub fn fit_values(metric: Metric, sample: &[Value]) -> Codec {
+        let (dimensions, mut dense, mut counts) = (sample[0].dimensions(), Vec::new(), Vec::new());
+        for value in sample {
+            match value {
+                Value::Dense(values) => dense.extend_from_slice(values),
+                Value::Sparse { indices, .. } => counts.push(indices.len()),
+                Value::Bits { .. } => {}
+            }
+        }
+        let width = match &sample[0] {
+            Value::Dense(_) => return Codec::fit(metric, dimensions, &dense),
+            Value::Bits { bytes, .. } => bytes.len().next_multiple_of(LANES),
+            Value::Sparse { .. } => sparse::fitting_width(dimensions, &counts),
+        };
+        Codec::new(metric, Frame { seed: SEED, gain: 1.0, centre: Vec::new(), dimensions, width })
     }
 
     pub fn space(&self) -> Space {
-        Space::Rotated
+        match (self.metric, self.frame.centre.is_empty()) {
+            (Metric::Hamming, _) => Space::Hamming,
+            (Metric::Jaccard, _) => Space::Jaccard,
+            (Metric::L1, false) => Space::Manhattan,
+            (_, false) => Space::Rotated,
+            (Metric::L1, true) => Space::SparseL1,
+            (Metric::Ip, true) => Space::SparseAngle,
+            (_, true) => Space::SparseL2,
+        }
     }
 
     pub fn dimensions(&self) -> usize {
-        self.frame.centre.len()
+        self.frame.dimensions
     }
 
     /// The length of a point and of its code.
     pub fn width(&self) -> usize {
-        self.dimensions().next_multiple_of(LANES)
+        self.frame.width
     }
 
     /// The length of a stored row.
@@ -111,9 +162,25 @@ impl Codec {
         HEAD_BYTES + self.width()
     }
 
-    pub fn check(&self, vector: &[f32]) -> Result<()> {
-        let (expected, found) = (self.dimensions(), vector.len());
+    pub fn check(&self, value: &Value) -> Result<()> {
+        let (expected, found) = (self.dimensions(), value.dimensions());
         if expected == found { Ok(()) } else { Err(Error::Dimensions { expected, found }) }
+    }
+
+    /// Fills `record` with the row of a value that has passed [`Codec::check`].
+    pub fn encode(&self, tid: Tid, value: &Value, record: &mut [u8]) -> Result<(), Uncoded> {
+        match value {
+            Value::Dense(vector) => {
+                let mut point = Vec::with_capacity(self.width());
+                self.place(vector, &mut point)?;
+                Row::encode(tid, &point, record);
+            }
+            Value::Bits { bytes, .. } => Row::encode_plain(tid, bytes, 0.0, 0.0, record),
+            Value::Sparse { indices, values, .. } => {
+                sparse::encode(self.metric, tid, (indices, values), record)?
+            }
+        }
+        Ok(())
     }
 
     /// Fills `point` with where `vector` lies in the rotated space.
@@ -135,14 +202,19 @@ impl Codec {
 
     pub(crate) fn rotate(&self, point: &mut Vec<f32>) {
         point.resize(self.width(), 0.0);
-        self.rotation.apply(point);
+        if self.metric != Metric::L1 {
+            self.rotation.apply(point);
+        }
     }
 
     /// Where the zero vector lies, for the metrics that measure angles at it.
     pub fn origin(&self) -> Option<Vec<f32>> {
+        if self.space() != Space::Rotated || self.metric == Metric::L2 {
+            return None;
+        }
         let mut origin = vec![0.0; self.dimensions()];
         self.centre_and_rotate(&mut origin);
-        (self.metric != Metric::L2 && exact::dot(&origin, &origin) <= MAX_NORM_SQUARED).then_some(origin)
+        (exact::dot(&origin, &origin) <= MAX_NORM_SQUARED).then_some(origin)
     }
 }
 

@@ -15,9 +15,12 @@ pub mod query;
 pub mod rows;
 pub mod shortlist;
 pub mod space;
+mod sparse;
 pub mod spool;
 pub mod store;
 mod tid;
+mod value;
 
 pub use error::{Error, Result};
 pub use tid::{Tid, TidSet};
+pub use value::Value;

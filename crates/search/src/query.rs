@@ -2,11 +2,12 @@
 //!
 //! Searches compare *scores*, which sort as distances do. For l2 and cosine a score is the squared
 //! distance in the rotated space. For inner product it is -2 times the product with the query's direction.
+//! For the other metrics it is the distance, scaled.
 
-use crate::Tid;
 use crate::codec::{Codec, Metric, Uncoded, normalize};
-use crate::rows::Row;
+use crate::rows::{HEAD_BYTES, Row};
 use crate::space::Space;
+use crate::{Tid, Value, sparse};
 use vector_ann_kernels::panel::Probe;
 use vector_ann_kernels::{exact, int8};
 
@@ -54,6 +55,8 @@ pub struct Gauge {
     rounding: f32,
     /// What rounding in the operator may be worth as a score, whatever the row.
     slack: f32,
+    /// The most that a unit of a row's error can add to an l1 distance.
+    stretch: f32,
     /// The query's own code.
     blur: Blur,
 }
@@ -100,6 +103,11 @@ impl Gauge {
                 2.0 * (caution * (own_error * length + row.error) + self.rounding * length) + self.slack;
             return (score - margin, score + margin);
         }
+        if !matches!(self.metric, Metric::L2 | Metric::Cosine) {
+            let margin =
+                self.stretch * (own_error + caution * row.error) + self.rounding * score + self.slack;
+            return (score - margin, score + margin);
+        }
         // Subtracting two nearly equal sums loses their last digits.
         let cancelled = 1e-6 * (self.blur.norm_squared + row.norm_squared);
         let slack = self.slack + cancelled + 2.0 * self.rounding * score.abs();
@@ -111,6 +119,8 @@ impl Gauge {
 }
 
 pub struct Query {
+    space: Space,
+    /// Empty unless the vectors are dense.
     pub point: Vec<f32>,
     /// The point's own int8 code, for matrix products.
     record: Vec<u8>,
@@ -119,6 +129,36 @@ pub struct Query {
 
 impl Query {
     /// Fails where codes say nothing about the order of rows.
+    pub fn of_value(codec: &Codec, value: &Value) -> Result<Query, Uncoded> {
+        let (metric, mut slope, mut record) = (codec.metric, 1.0, Vec::new());
+        match value {
+            Value::Dense(vector) => return Query::new(codec, vector),
+            Value::Bits { .. } => {
+                record.resize(codec.stride(), 0);
+                codec.encode(Tid::DEAD, value, &mut record)?;
+            }
+            Value::Sparse { indices, values, .. } => {
+                record.resize(HEAD_BYTES + sparse::width(indices.len()), 0);
+                let as_if = if metric == Metric::Ip { Metric::Cosine } else { metric };
+                sparse::encode(as_if, Tid::DEAD, (indices, values), &mut record)?;
+                slope = match metric {
+                    Metric::Ip => exact::dot(values, values).sqrt() / 2.0,
+                    Metric::Cosine => 0.5,
+                    _ => 1.0,
+                };
+            }
+        }
+        Ok(Query::plain(codec.space(), metric, slope, record))
+    }
+
+    fn plain(space: Space, metric: Metric, slope: f64, record: Vec<u8>) -> Query {
+        let rounding = if metric == Metric::Hamming { 0.0 } else { 1e-6 };
+        let blur = Blur::of(Row::parse(&record));
+        let gauge = Gauge { metric, slope, shift: 0.0, rounding, slack: 1e-30, stretch: 1.0, blur };
+        Query { space, point: Vec::new(), record, gauge }
+    }
+
+    /// As [`Query::of_value`], for a dense vector.
     pub fn new(codec: &Codec, vector: &[f32]) -> Result<Query, Uncoded> {
         let (metric, gain, centre) = (codec.metric, codec.frame.gain as f64, &codec.frame.centre);
         let rounding = 1.2e-7 * (vector.len() / 32 + 16) as f32;
@@ -134,20 +174,26 @@ impl Query {
             (length / gain / 2.0, -exact::dot(vector, centre), 4.0 * rounding * offset)
         } else {
             codec.place(vector, &mut point)?;
-            if metric == Metric::L2 { (gain.powi(-2), 0.0, 0.0) } else { (0.5, 0.0, 4.0 * rounding) }
+            match metric {
+                Metric::Cosine => (0.5, 0.0, 4.0 * rounding),
+                Metric::L1 => (gain.recip(), 0.0, 0.0),
+                _ => (gain.powi(-2), 0.0, 0.0),
+            }
         };
         let mut record = vec![0; codec.stride()];
         Row::encode(Tid::DEAD, &point, &mut record);
         let blur = Blur::of(Row::parse(&record));
-        Ok(Query {
-            point,
-            record,
-            gauge: Gauge { metric, slope, shift, rounding, slack: slack + 1e-30, blur },
-        })
+        let (rounding, stretch) =
+            (if metric == Metric::L1 { 2.0 * rounding } else { rounding }, (point.len() as f32).sqrt());
+        let gauge = Gauge { metric, slope, shift, rounding, slack: slack + 1e-30, stretch, blur };
+        Ok(Query { space: codec.space(), point, record, gauge })
     }
 
     /// Makes a query of a stored row. Its scores are not distances. `origin` is [`Codec::origin`].
-    pub fn of_row(metric: Metric, origin: Option<&[f32]>, row: Row) -> Query {
+    pub fn of_row(space: Space, metric: Metric, origin: Option<&[f32]>, row: Row) -> Query {
+        if !matches!(space, Space::Rotated | Space::Manhattan) {
+            return Query::plain(space, metric, 1.0, row.to_plain_record());
+        }
         let mut point = row.decode();
         let mut shift = 0.0;
         if let (Metric::Ip, Some(origin)) = (metric, origin) {
@@ -155,16 +201,17 @@ impl Query {
             normalize(&mut point);
             shift = 2.0 * exact::dot(&point, origin);
         }
-        let mut record = vec![0; crate::rows::HEAD_BYTES + point.len()];
+        let mut record = vec![0; HEAD_BYTES + point.len()];
         Row::encode(row.tid, &point, &mut record);
         let blur = Blur::of(Row::parse(&record));
-        let gauge = Gauge { metric, slope: 1.0, shift, rounding: f32::EPSILON, slack: 0.0, blur };
-        Query { point, record, gauge }
+        let stretch = (point.len() as f32).sqrt();
+        let gauge = Gauge { metric, slope: 1.0, shift, rounding: f32::EPSILON, slack: 0.0, stretch, blur };
+        Query { space, point, record, gauge }
     }
 
     /// Makes a query of a stored row, whose scores are [`Space::separation`].
-    pub fn for_linking(_: Space, row: Row) -> Query {
-        Query::of_row(Metric::L2, None, row)
+    pub fn for_linking(space: Space, row: Row) -> Query {
+        Query::of_row(space, Metric::L2, None, row)
     }
 
     #[inline]
@@ -180,10 +227,15 @@ impl Query {
 
     #[inline]
     pub fn score(&self, row: Row) -> f32 {
-        if self.gauge.is_product() {
-            -2.0 * row.scale * int8::dot(&self.point, row.code)
-        } else {
-            int8::l2_squared(&self.point, row.code, row.scale)
+        match (self.space, self.gauge.is_product()) {
+            (Space::Rotated, false) => int8::l2_squared(&self.point, row.code, row.scale),
+            (Space::Rotated, true) => -2.0 * row.scale * int8::dot(&self.point, row.code),
+            (Space::Manhattan, _) => int8::l1(&self.point, row.code, row.scale),
+            (_, true) => {
+                -2.0 * vector_ann_kernels::sparse::dot(sparse::entries(self.row()), sparse::entries(row))
+                    as f32
+            }
+            (space, false) => space.separation(self.row(), row),
         }
     }
 

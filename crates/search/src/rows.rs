@@ -54,6 +54,21 @@ impl<'a> Row<'a> {
         head.copy_from_slice(Head { tid: tid.to_bytes(), error, scale, norm_squared }.as_bytes());
     }
 
+    /// Fills `record` with a code that is not int8 coordinates, padded with zeros.
+    pub fn encode_plain(tid: Tid, code: &[u8], error: f32, norm_squared: f32, record: &mut [u8]) {
+        let (head, rest) = record.split_at_mut(HEAD_BYTES);
+        head.copy_from_slice(Head { tid: tid.to_bytes(), error: 256, scale: error, norm_squared }.as_bytes());
+        rest.fill(0);
+        rest[..code.len()].copy_from_slice(code);
+    }
+
+    /// The row as a record again.
+    pub fn to_plain_record(self) -> Vec<u8> {
+        let mut record = vec![0; HEAD_BYTES + self.code.len()];
+        Row::encode_plain(self.tid, self.code.as_bytes(), self.error, self.norm_squared, &mut record);
+        record
+    }
+
     pub fn decode(self) -> Vec<f32> {
         let mut point = vec![0.0; self.code.len()];
         int8::add_scaled(&mut point, self.code, self.scale);

@@ -77,7 +77,12 @@ impl Horizon {
 /// The least that a row may score, and the most that a node as near as it may seem to.
 #[inline]
 pub fn reach(query: &Query, node: Node, score: f32) -> (f32, f32) {
-    let caution = Caution::deviations(4.0, node.row().code.len());
+    // The entries that a sparse code leaves out are not random errors.
+    let caution = if node.layout.space.is_sparse() {
+        Caution::CERTAIN
+    } else {
+        Caution::deviations(4.0, node.row().code.len())
+    };
     let (least, most) = query.bounds(score, Blur::of(node.row()), caution);
     (least.max(f32::MIN), (most + (most - score)).min(f32::MAX))
 }

@@ -3,21 +3,19 @@
 use super::{Bag, Index, Meta, MethodId, Options};
 use crate::codec::{Codec, Metric};
 use crate::job::Job;
-use crate::rows::Row;
 use crate::spool::Spool;
 use crate::store::{BODY_BYTES, Page, Store, allocator, fixed};
-use crate::{Error, Result, Tid};
+use crate::{Error, Result, Tid, Value};
 use std::rc::Rc;
 
 pub struct Builder<'a> {
     index: Index,
     job: &'a Job<'a>,
     /// The first vectors wait here until there are enough to choose the centre.
-    waiting: (Vec<Tid>, Vec<f32>),
+    waiting: (Vec<Tid>, Vec<Value<'static>>),
     coded: Option<(Codec, Spool<'a>)>,
     /// Up to a page of pointers for each of `Bag::ALL`.
     bags: [Vec<u8>; 3],
-    point: Vec<f32>,
     record: Vec<u8>,
 }
 
@@ -33,46 +31,35 @@ impl<'a> Builder<'a> {
         meta.write(&*store);
         allocator::create(&*store);
         (fixed::ROOT..fixed::COUNT).for_each(|block| store.put(block, &Page::new(fixed::tag(block), &[])));
-        let (index, point, record) = (Index { store, meta, codec: None }, Vec::new(), Vec::new());
-        Builder {
-            index,
-            job,
-            waiting: Default::default(),
-            coded: None,
-            bags: Default::default(),
-            point,
-            record,
-        }
+        let (index, record) = (Index { store, meta, codec: None }, Vec::new());
+        Builder { index, job, waiting: Default::default(), coded: None, bags: Default::default(), record }
     }
 
-    pub fn add(&mut self, tid: Tid, vector: Option<&[f32]>) -> Result<()> {
+    pub fn add(&mut self, tid: Tid, vector: Option<&Value>) -> Result<()> {
         let Some(vector) = vector else { return self.add_to_bag(Bag::Null, tid) };
         let Some((codec, spool)) = &mut self.coded else {
             let (tids, values) = &mut self.waiting;
-            if values.len() != tids.len() * vector.len() {
-                return Err(Error::Dimensions { expected: values.len() / tids.len(), found: vector.len() });
+            let (expected, found) = (values.first().unwrap_or(vector).dimensions(), vector.dimensions());
+            if expected != found {
+                return Err(Error::Dimensions { expected, found });
             }
             tids.push(tid);
-            values.extend_from_slice(vector);
+            values.push(vector.clone().into_owned());
             return if tids.len() < Codec::SAMPLE { Ok(()) } else { self.start_coding() };
         };
         codec.check(vector)?;
-        if let Err(reason) = codec.place(vector, &mut self.point) {
+        if let Err(reason) = codec.encode(tid, vector, &mut self.record) {
             return self.add_to_bag(Bag::Uncoded(reason), tid);
         }
-        Row::encode(tid, &self.point, &mut self.record);
         spool.extend(&self.record)
     }
 
     fn start_coding(&mut self) -> Result<()> {
         let (tids, values) = std::mem::take(&mut self.waiting);
-        let dimensions = values.len() / tids.len();
-        let codec = Codec::fit(self.index.metric(), dimensions, &values);
+        let codec = Codec::fit_values(self.index.metric(), &values);
         self.record = vec![0; codec.stride()];
         self.coded = Some((codec, Spool::new(self.job.host, self.record.len(), self.job.memory / 2)));
-        tids.into_iter()
-            .zip(values.chunks_exact(dimensions))
-            .try_for_each(|(tid, vector)| self.add(tid, Some(vector)))
+        tids.into_iter().zip(&values).try_for_each(|(tid, vector)| self.add(tid, Some(vector)))
     }
 
     fn add_to_bag(&mut self, bag: Bag, tid: Tid) -> Result<()> {

@@ -18,7 +18,7 @@ use crate::store::allocator::{self, Usage};
 use crate::store::chain::{Chain, Mark};
 use crate::store::records::{Reaper, Tally};
 use crate::store::{self, Block, Extent, Page, Store, Writers, fixed};
-use crate::{Error, Result, Tid};
+use crate::{Error, Result, Tid, Value};
 use serde::{Deserialize, Serialize};
 use std::rc::Rc;
 
@@ -82,10 +82,8 @@ impl Index {
         let meta = Meta::read(&*store)?;
         let read_codec = |extent: Extent| {
             let frame: Frame = store::decode(extent.first, &extent.read(&*store, 0..extent.len)?)?;
-            match frame.centre.len() {
-                1..=MAX_DIMENSIONS => Ok(Codec::new(meta.metric, frame)),
-                _ => Err(Error::Damaged(extent.first, "its number of dimensions is out of range")),
-            }
+            let codec = frame.is_sound().then(|| Codec::new(meta.metric, frame));
+            codec.ok_or(Error::Damaged(extent.first, "its number of dimensions is out of range"))
         };
         Ok(Index { codec: meta.frame.map(read_codec).transpose()?, meta, store })
     }
@@ -120,13 +118,13 @@ impl Index {
         Ok(())
     }
 
-    pub fn insert(&mut self, tid: Tid, vector: Option<&[f32]>) -> Result<()> {
+    pub fn insert(&mut self, tid: Tid, vector: Option<&Value>) -> Result<()> {
         let store = self.store.clone();
         if let (None, Some(vector)) = (&self.codec, vector) {
             let _alone = store.writers(Writers::Exclusive);
             *self = Index::open(store.clone())?;
             if self.codec.is_none() {
-                let codec = Codec::fit(self.metric(), vector.len(), vector);
+                let codec = Codec::fit_values(self.metric(), std::slice::from_ref(vector));
                 self.start(codec.clone(), Spool::new(&(), codec.stride(), 0), &Job::small())?;
             }
         }
@@ -135,11 +133,10 @@ impl Index {
             return Bag::Null.chain().append(&*store, &tid.to_bytes());
         };
         codec.check(vector)?;
-        let (mut point, mut record) = (Vec::with_capacity(codec.width()), vec![0; codec.stride()]);
-        if let Err(reason) = codec.place(vector, &mut point) {
+        let mut record = vec![0; codec.stride()];
+        if let Err(reason) = codec.encode(tid, vector, &mut record) {
             return Bag::Uncoded(reason).chain().append(&*store, &tid.to_bytes());
         }
-        Row::encode(tid, &point, &mut record);
         self.method().insert(&*store, codec, &record)
     }
 

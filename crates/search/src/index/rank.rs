@@ -5,9 +5,9 @@
 //! starts a later batch, ahead of rows that are nearer than some of the batch before.
 
 use super::{Bag, Candidates, Effort, Index, Retries, Sweep, Want};
-use crate::codec::{Metric, Uncoded};
+use crate::codec::Uncoded;
 use crate::query::Query;
-use crate::{Error, Result, Tid};
+use crate::{Error, Result, Tid, Value};
 use std::cmp::Ordering;
 use std::collections::{BinaryHeap, HashSet};
 
@@ -132,15 +132,15 @@ pub struct Ranker {
 
 impl Ranker {
     /// `vector` is `None` for a NULL query.
-    pub fn new(index: &Index, vector: Option<&[f32]>, request: Request) -> Result<Ranker> {
+    pub fn new(index: &Index, vector: Option<&Value>, request: Request) -> Result<Ranker> {
         let query = match index.codec().zip(vector) {
-            Some((codec, vector)) => codec.check(vector).map(|()| Query::new(codec, vector))?,
+            Some((codec, vector)) => codec.check(vector).map(|()| Query::of_value(codec, vector))?,
             None => Err(Uncoded::Zero),
         };
         let all_tie = query.as_ref().is_err_and(|reason| *reason == Uncoded::Zero);
         let mut ranker = Ranker {
             request,
-            query: query.ok().filter(|_| index.metric() != Metric::L1),
+            query: query.ok(),
             all_tie,
             source: Source::Exact(Sweep::new(request.k)),
             remote: index.bag(Bag::Uncoded(Uncoded::Remote))?,

@@ -78,7 +78,7 @@ impl Queries {
     }
 
     pub(super) fn encode(&self, codec: &Codec, chosen: &[u32], job: &Job) -> Result<Coded> {
-        codec.check(self.get(0))?;
+        codec.check(&self.get(0).into())?;
         let encode =
             |chosen: &[u32]| Ok(chosen.iter().map(|at| Query::new(codec, self.get(*at))).collect::<Vec<_>>());
         let mut coded = Coded { queries: Vec::new(), numbers: Vec::new(), uncoded: Vec::new() };

@@ -67,7 +67,7 @@ impl<'a> Kept<'a> {
         self.read(&mut |_, vector| {
             job.host.poll();
             row += 1;
-            builder.add(Tid(row), Some(vector))
+            builder.add(Tid(row), Some(&vector.into()))
         })?;
         Ok(ScratchIndex { index: builder.finish()?, kept: self })
     }

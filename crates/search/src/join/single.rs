@@ -53,8 +53,9 @@ pub fn join(
     let mut done = 0;
     for query in &todo {
         tester.query = queries.get(*query);
-        let mut outcome =
-            Ranker::new(index, Some(tester.query), request)?.next_batch(index, &mut tester)?.map(drop);
+        let mut outcome = Ranker::new(index, Some(&tester.query.into()), request)?
+            .next_batch(index, &mut tester)?
+            .map(drop);
         if outcome.is_ok() && tester.found.len() < k && settings.max_distance == f64::INFINITY {
             for tid in index.bag(Bag::Uncoded(Uncoded::Zero))? {
                 if outcome.is_ok() && tester.found.len() < k {

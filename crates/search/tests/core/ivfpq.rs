@@ -74,7 +74,9 @@ fn rows_inserted_at_any_moment_of_a_vacuum_survive_it() {
         table.rows.extend(late.iter().enumerate().map(|(at, row)| (tid(9000 + at), row.clone())));
         table.store.interrupt_after(pins, move || {
             let mut index = Index::open(store).unwrap();
-            late.iter().enumerate().for_each(|(at, row)| index.insert(tid(9000 + at), Some(row)).unwrap());
+            late.iter()
+                .enumerate()
+                .for_each(|(at, row)| index.insert(tid(9000 + at), Some(&row[..].into())).unwrap());
         });
         table.index().maintain(&Job::small()).unwrap();
         (0..pins / 30).for_each(|_| drop(table.indexed()));

@@ -3,11 +3,11 @@
 use fastrand::Rng;
 use std::collections::BTreeMap;
 use std::rc::Rc;
-use vector_ann_search::Tid;
 use vector_ann_search::codec::Metric;
 use vector_ann_search::index::*;
 use vector_ann_search::job::Job;
 use vector_ann_search::store::memory::MemoryStore;
+use vector_ann_search::{Tid, Value};
 
 pub const METHODS: [MethodId; 2] = [MethodId::Ivfpq, MethodId::Hnsw];
 pub const METRICS: [Metric; 3] = [Metric::L2, Metric::Cosine, Metric::Ip];
@@ -34,7 +34,30 @@ pub fn tid(row: usize) -> Tid {
     Tid::new(row as u32 / 50, row as u16 % 50 + 1)
 }
 
+/// What kind of value the index is given for a row's coordinates.
+#[derive(Clone, Copy, Debug)]
+pub enum Form {
+    Dense,
+    Bits,
+    Sparse,
+}
+
+impl Form {
+    fn value(self, row: &[f32]) -> Value<'_> {
+        let byte = |bits: &[f32]| bits.iter().zip((0..8).rev()).map(|(bit, at)| (*bit as u8) << at).sum();
+        match self {
+            Form::Dense => row.into(),
+            Form::Bits => Value::Bits { len: row.len(), bytes: row.chunks(8).map(byte).collect() },
+            Form::Sparse => {
+                let (indices, values) = (0..).zip(row).filter(|entry| *entry.1 != 0.0).unzip();
+                Value::Sparse { dimensions: row.len(), indices, values }
+            }
+        }
+    }
+}
+
 pub struct Table {
+    pub form: Form,
     pub store: Rc<MemoryStore>,
     pub metric: Metric,
     pub rows: BTreeMap<Tid, Vec<f32>>,
@@ -62,12 +85,23 @@ impl Table {
         options: Options,
         job: &Job,
     ) -> Table {
+        Table::build_as(Form::Dense, method, metric, vectors, options, job)
+    }
+
+    pub fn build_as(
+        form: Form,
+        method: MethodId,
+        metric: Metric,
+        vectors: Vec<Vec<f32>>,
+        options: Options,
+        job: &Job,
+    ) -> Table {
         let store = Rc::new(MemoryStore::default());
         let rows: BTreeMap<_, _> = vectors.into_iter().enumerate().map(|(at, row)| (tid(at), row)).collect();
         let mut builder = Builder::new(store.clone(), method, metric, options, job);
-        rows.iter().for_each(|(tid, row)| builder.add(*tid, Some(row)).unwrap());
+        rows.iter().for_each(|(tid, row)| builder.add(*tid, Some(&form.value(row))).unwrap());
         builder.finish().unwrap();
-        Table { store, metric, added: rows.len(), rows }
+        Table { form, store, metric, added: rows.len(), rows }
     }
 
     /// The same rows over other pages.
@@ -82,7 +116,7 @@ impl Table {
     pub fn insert(&mut self, vectors: Vec<Vec<f32>>) {
         let mut index = self.index();
         for vector in vectors {
-            index.insert(tid(self.added), Some(&vector)).unwrap();
+            index.insert(tid(self.added), Some(&self.form.value(&vector))).unwrap();
             self.rows.insert(tid(self.added), vector);
             self.added += 1;
         }
@@ -127,7 +161,7 @@ impl Table {
     ) -> Vec<Found> {
         let index = self.index();
         let request = Request { k, effort, radius: f64::INFINITY, ties: false };
-        let mut ranker = Ranker::new(&index, Some(query), request).unwrap();
+        let mut ranker = Ranker::new(&index, Some(&self.form.value(query)), request).unwrap();
         ranker.next_batch(&index, &mut Heap(self, query, filter)).unwrap().ok().unwrap()
     }
 
