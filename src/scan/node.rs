@@ -9,6 +9,7 @@ use crate::types::Kind;
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, CustomScanState, Datum, ExprState, TupleTableSlot};
 use std::ptr::null_mut;
+use vector_ann_search::Value;
 use vector_ann_search::index::{Index, Request};
 
 struct Methods(pg_sys::CustomScanMethods, pg_sys::CustomExecMethods);
@@ -145,7 +146,7 @@ unsafe fn reuse_distance(scan: &mut pg_sys::ScanState, call: *mut pg_sys::Node) 
 
 impl State {
     /// Evaluates the search's arguments.
-    unsafe fn request(&mut self) -> (Option<Vec<f32>>, Request) {
+    unsafe fn request(&mut self) -> (Option<Value<'static>>, Request) {
         // SAFETY: the expressions have the types that they are read as, and their context outlasts the search.
         unsafe {
             pg_sys::ReScanExprContext(self.arguments_context);
