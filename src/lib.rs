@@ -9,6 +9,7 @@ mod hashing;
 mod index;
 mod inspect;
 mod join;
+mod lateral;
 mod nodes;
 mod planner;
 mod scan;
@@ -24,6 +25,7 @@ pub extern "C-unwind" fn _PG_init() {
     index::define_options();
     scan::register();
     planner::install();
+    lateral::install();
 }
 
 include!(concat!(env!("OUT_DIR"), "/install_script.rs"));

@@ -20,6 +20,7 @@ tagged! {
     BitmapHeapPath T_BitmapHeapPath, CoerceToDomainValue T_CoerceToDomainValue, Const T_Const,
     CustomPath T_CustomPath, CustomScan T_CustomScan, FuncExpr T_FuncExpr, IndexAmRoutine T_IndexAmRoutine,
     IndexPath T_IndexPath, LimitPath T_LimitPath, MinMaxExpr T_MinMaxExpr, OpExpr T_OpExpr,
+    Param T_Param, PlaceHolderVar T_PlaceHolderVar, SubqueryScanPath T_SubqueryScanPath,
     AppendState T_AppendState, Query T_Query, RangeTblEntry T_RangeTblEntry,
     RangeTblRef T_RangeTblRef, RelabelType T_RelabelType, SeqScanState T_SeqScanState, SortPath T_SortPath,
     SupportRequestCost T_SupportRequestCost, Var T_Var, WindowAggPath T_WindowAggPath,
@@ -108,20 +109,27 @@ pub unsafe fn binary_call(expression: *mut Node) -> Option<(pg_sys::Oid, [*mut N
 /// # Safety
 /// All three are expression trees.
 pub unsafe fn replaced(tree: *mut Node, old: *mut Node, new: *mut Node) -> *mut Node {
+    // SAFETY: the caller's promise.
+    unsafe { rewritten(tree, &|node| pg_sys::equal(node.cast(), old.cast()).then_some(new)) }
+}
+
+/// A copy of `tree` with what `replace` returns in the place of each expression for which it returns one.
+///
+/// # Safety
+/// `tree` is an expression tree.
+pub unsafe fn rewritten(tree: *mut Node, mut replace: &dyn Fn(*mut Node) -> Option<*mut Node>) -> *mut Node {
     #[pg_guard]
-    unsafe extern "C-unwind" fn mutate(node: *mut Node, pair: *mut c_void) -> *mut Node {
-        // SAFETY: `pair` is the array below.
+    unsafe extern "C-unwind" fn mutate(node: *mut Node, replace: *mut c_void) -> *mut Node {
+        // SAFETY: `replace` points at the argument below.
         unsafe {
-            let [old, new] = *pair.cast::<[*mut Node; 2]>();
-            if pg_sys::equal(node.cast(), old.cast()) {
-                new
-            } else {
-                pg_sys::expression_tree_mutator(node, Some(mutate), pair)
-            }
+            let new = node
+                .as_ref()
+                .and_then(|_| (*replace.cast::<&dyn Fn(*mut Node) -> Option<*mut Node>>())(node));
+            new.unwrap_or_else(|| pg_sys::expression_tree_mutator(node, Some(mutate), replace))
         }
     }
     // SAFETY: the caller's promise.
-    unsafe { mutate(tree, [old, new].as_mut_ptr().cast()) }
+    unsafe { mutate(tree, (&raw mut replace).cast()) }
 }
 
 /// Whether `test` holds for any node of `tree`, its subqueries and their range tables.

@@ -8,6 +8,7 @@ use vector_ann_search::ivfpq::MAX_LISTS;
 pub static TARGET_RECALL: GucSetting<f64> = GucSetting::<f64>::new(0.95);
 /// In kilobytes.
 pub static JOIN_MEMORY: GucSetting<i32> = GucSetting::<i32>::new(256 << 10);
+pub static ENABLE_KNN_JOIN: GucSetting<bool> = GucSetting::<bool>::new(true);
 /// Zero leaves the effort to `TARGET_RECALL`.
 pub static IVFPQ_PROBES: GucSetting<i32> = GucSetting::<i32>::new(0);
 pub static IVFFLAT_PROBES: GucSetting<i32> = GucSetting::<i32>::new(0);
@@ -71,6 +72,16 @@ pub fn define() {
     );
     let purpose = c"The memory past which a kNN join works in batches.";
     integer(c"vector_ann.join_memory", purpose, &JOIN_MEMORY, (4 << 10, i32::MAX), GucFlags::UNIT_KB);
+    let (name, purpose) =
+        (c"vector_ann.enable_knn_join", c"Lets the planner run LATERAL and radius joins in batches.");
+    GucRegistry::define_bool_guc(
+        name,
+        purpose,
+        c"",
+        &ENABLE_KNN_JOIN,
+        GucContext::Userset,
+        GucFlags::EXPLAIN,
+    );
     let purpose = c"The lists that a search reads. 0 leaves it to vector_ann.target_recall.";
     integer(c"ivfpq.probes", purpose, &IVFPQ_PROBES, (0, lists), plain);
     integer(c"ivfflat.probes", purpose, &IVFFLAT_PROBES, (0, lists), plain);

@@ -12,6 +12,8 @@ mod stored;
 pub mod table;
 mod targets;
 
+pub use run::with_spare_rows;
+
 use crate::fmgr::Call;
 use arguments::{Arguments, KeyTypes};
 use pgrx::pg_sys::{self, Datum};

@@ -1,12 +1,13 @@
 //! Offers the planner an approximate search for `ORDER BY distance LIMIT k`, and nowhere else.
 
-mod costs;
-mod order;
+pub mod costs;
+pub mod order;
 mod path;
 mod resort;
-mod shape;
+pub mod shape;
 
 pub use costs::{Prices, is_toasted};
+pub use path::{bitmap_path, bitmap_plans};
 
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, PlannerInfo, RelOptInfo};

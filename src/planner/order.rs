@@ -47,18 +47,34 @@ fn sign_of(function: Oid, own: Oid) -> Option<f64> {
     (is_product && name == format!("{}_inner_product", own.kind.name())).then_some(-1.0)
 }
 
+/// Given a function and its arguments, the column and the query among them, and the distance that is sought.
+pub type Recognize<'a> = &'a dyn Fn(Oid, [*mut Node; 2]) -> Option<([*mut Node; 2], Oid)>;
+
 impl Monotone {
     /// `function` is the index's distance.
     ///
     /// # Safety
     /// `expression` is a planned expression on the index's table.
     pub unsafe fn of(expression: *mut Node, index: *mut IndexOptInfo, function: Oid) -> Option<Monotone> {
+        // SAFETY: the caller's promise holds for the expression's parts too.
+        unsafe {
+            let is_pair = |[column, query]: &[*mut Node; 2]| {
+                pg_sys::match_index_to_operand(uncast(*column), 0, index) && is_same_for_every_row(*query)
+            };
+            Monotone::over(expression, &|_, [left, right]| {
+                Some(([[left, right], [right, left]].into_iter().find(is_pair)?, function))
+            })
+        }
+    }
+
+    /// # Safety
+    /// `expression` is a planned expression.
+    pub unsafe fn over(expression: *mut Node, recognize: Recognize) -> Option<Monotone> {
         use pg_sys::{F_FLOAT8DIV, F_FLOAT8MI, F_FLOAT8MUL, F_FLOAT8PL, F_FLOAT8UM};
         // SAFETY: the caller's promise holds for the expression's parts too.
         unsafe {
             let then = |inner, scale: f64, shift: f64| {
-                let inner =
-                    Monotone::of(inner, index, function).filter(|_| scale != 0.0 && scale.is_finite())?;
+                let inner = Monotone::over(inner, recognize).filter(|_| scale != 0.0 && scale.is_finite())?;
                 let (scale, shift) = (scale * inner.scale, scale * inner.shift + shift);
                 Some(Monotone { measure: inner.measure, falls: scale < 0.0, scale, shift })
             };
@@ -77,11 +93,7 @@ impl Monotone {
                 (F_FLOAT8MUL, _, Some(constant)) => then(left, constant, 0.0),
                 (F_FLOAT8DIV, _, Some(constant)) => then(left, constant.recip(), 0.0),
                 _ => {
-                    let is_pair = |[column, query]: &[*mut Node; 2]| {
-                        pg_sys::match_index_to_operand(uncast(*column), 0, index)
-                            && is_same_for_every_row(*query)
-                    };
-                    let [column, query] = [[left, right], [right, left]].into_iter().find(is_pair)?;
+                    let ([column, query], function) = recognize(called, [left, right])?;
                     let scale = sign_of(called, function)?;
                     // Another function's call cannot be replaced by the distance.
                     let call = if called == function { expression } else { std::ptr::null_mut() };
@@ -142,6 +154,13 @@ pub struct Threshold {
     pub shift: f64,
 }
 
+/// The distance at which a threshold's condition turns, or infinity for NaN.
+pub fn radius_of(bound: f64, (scale, shift): (f64, f64)) -> f64 {
+    let radius = (bound - shift) / scale;
+    // The margin is for rounding in the threshold's own arithmetic. The filter has the last word.
+    (radius + 1e-9 * (radius.abs() + (shift / scale).abs())).min(f64::INFINITY)
+}
+
 impl Threshold {
     /// # Safety
     /// As for [`Monotone::of`].
@@ -153,6 +172,20 @@ impl Threshold {
     ) -> Option<Threshold> {
         // SAFETY: the caller's promise.
         unsafe {
+            let is_from_query = |side: &Monotone| pg_sys::equal(side.measure.query.cast(), query.cast());
+            Threshold::over(condition, &|side| Monotone::of(side, index, function).filter(is_from_query))
+                .map(|(threshold, _)| threshold)
+        }
+    }
+
+    /// # Safety
+    /// `condition` is a planned expression.
+    pub unsafe fn over(
+        condition: *mut Node,
+        monotone: &dyn Fn(*mut Node) -> Option<Monotone>,
+    ) -> Option<(Threshold, Measure)> {
+        // SAFETY: the caller's promise.
+        unsafe {
             let (comparison, [left, right]) = binary_call(condition)?;
             let [lesser, greater] = match comparison.to_u32() {
                 pg_sys::F_FLOAT8LT | pg_sys::F_FLOAT8LE => [left, right],
@@ -161,9 +194,9 @@ impl Threshold {
             };
             [(lesser, greater, false), (greater, lesser, true)].into_iter().find_map(
                 |(side, bound, must_fall)| {
-                    let Monotone { measure, falls, scale, shift } = Monotone::of(side, index, function)?;
-                    let fits = falls == must_fall && pg_sys::equal(measure.query.cast(), query.cast());
-                    (fits && is_same_for_every_row(bound)).then_some(Threshold { bound, scale, shift })
+                    let Monotone { measure, falls, scale, shift } = monotone(side)?;
+                    (falls == must_fall && is_same_for_every_row(bound))
+                        .then_some((Threshold { bound, scale, shift }, measure))
                 },
             )
         }

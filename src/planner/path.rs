@@ -138,7 +138,10 @@ unsafe fn search_path(
 }
 
 /// The cheapest way to a bitmap of the filter's rows, its cost, and the share of the table that it holds.
-unsafe fn bitmap_path(
+///
+/// # Safety
+/// The planner has made `rel`'s index paths.
+pub unsafe fn bitmap_path(
     root: &mut PlannerInfo,
     rel: &mut RelOptInfo,
 ) -> Option<(*mut pg_sys::BitmapHeapPath, f64, f64)> {
@@ -163,6 +166,22 @@ unsafe fn bitmap_path(
     }
 }
 
+/// Of each plan made from a [`bitmap_path`], the part that makes the bitmap.
+///
+/// # Safety
+/// Each is a bitmap scan, perhaps under a one-time filter.
+pub unsafe fn bitmap_plans(scans: *mut List) -> *mut List {
+    // SAFETY: the caller's promise.
+    unsafe {
+        list_of(items::<pg_sys::Plan>(scans).map(|mut scan| {
+            while (*scan).type_ != pg_sys::NodeTag::T_BitmapHeapScan {
+                scan = (*scan).lefttree;
+            }
+            (*scan).lefttree
+        }))
+    }
+}
+
 #[pg_guard]
 unsafe extern "C-unwind" fn plan(
     _root: *mut PlannerInfo,
@@ -181,13 +200,7 @@ unsafe extern "C-unwind" fn plan(
             unreachable!("the path has two parts")
         };
         (node.custom_private, node.custom_exprs) = (spec.ptr_value.cast(), expressions.ptr_value.cast());
-        // Only the part that makes the bitmap is kept.
-        node.custom_plans = list_of(items::<pg_sys::Plan>(children).map(|mut child| {
-            while (*child).type_ != pg_sys::NodeTag::T_BitmapHeapScan {
-                child = (*child).lefttree;
-            }
-            (*child).lefttree
-        }));
+        node.custom_plans = bitmap_plans(children);
         (node.flags, node.methods) = ((*path).flags, scan::methods());
         (&raw mut *node).cast()
     }

@@ -7,7 +7,8 @@ mod rows;
 mod search;
 mod spec;
 
-pub use node::{methods, register};
+pub use bitmap::Bitmap;
+pub use node::{methods, register, reuse_distance, use_table_slot};
 pub use spec::{Expressions, Spec};
 
 pub const NAME: &std::ffi::CStr = c"Vector Search";

@@ -86,16 +86,10 @@ unsafe extern "C-unwind" fn begin(node: *mut CustomScanState, executor: *mut pg_
     // SAFETY: the executor has opened the table, and the plan is one that our planner made.
     unsafe {
         let scan = &mut (*node).ss;
-        let (plan, table) = (&*scan.ps.plan.cast::<pg_sys::CustomScan>(), scan.ss_currentRelation);
+        let plan = &*scan.ps.plan.cast::<pg_sys::CustomScan>();
         let (spec, expressions) =
             (Spec::from_list(plan.custom_private), Expressions::from_list(plan.custom_exprs));
-        let slot_kind = pg_sys::table_slot_callbacks(table);
-        if (*scan.ss_ScanTupleSlot).tts_ops != slot_kind {
-            // Expressions are compiled for one kind of slot.
-            pg_sys::ExecInitScanTupleSlot(executor, scan, (*table).rd_att, slot_kind);
-            pg_sys::ExecAssignScanProjectionInfo(scan);
-            scan.ps.qual = pg_sys::ExecInitQual(plan.scan.plan.qual, &mut scan.ps);
-        }
+        use_table_slot(scan);
         // A row that is checked again after a concurrent update does not come from the search.
         if !scan.ps.ps_ProjInfo.is_null()
             && !expressions.call.is_null()
@@ -127,9 +121,29 @@ unsafe extern "C-unwind" fn begin(node: *mut CustomScanState, executor: *mut pg_
     }
 }
 
+/// Gives a custom scan the kind of slot that its table fills.
+///
+/// # Safety
+/// The scan is about to begin.
+pub unsafe fn use_table_slot(scan: &mut pg_sys::ScanState) {
+    // SAFETY: the executor has opened the table.
+    unsafe {
+        let slot_kind = pg_sys::table_slot_callbacks(scan.ss_currentRelation);
+        if (*scan.ss_ScanTupleSlot).tts_ops != slot_kind {
+            // Expressions are compiled for one kind of slot.
+            pg_sys::ExecInitScanTupleSlot(scan.ps.state, scan, (*scan.ss_currentRelation).rd_att, slot_kind);
+            pg_sys::ExecAssignScanProjectionInfo(scan);
+            scan.ps.qual = pg_sys::ExecInitQual((*scan.ps.plan).qual, &mut scan.ps);
+        }
+    }
+}
+
 /// Makes the output take the distance that the search has measured, which spares a second trip to TOAST.
 /// It travels in the place that an expression context has for a domain's value.
-unsafe fn reuse_distance(scan: &mut pg_sys::ScanState, call: *mut pg_sys::Node) {
+///
+/// # Safety
+/// The scan is about to begin, and has a projection.
+pub unsafe fn reuse_distance(scan: &mut pg_sys::ScanState, call: *mut pg_sys::Node) {
     let measured = new_node::<pg_sys::CoerceToDomainValue>();
     (measured.typeId, measured.typeMod, measured.location) = (pg_sys::FLOAT8OID, -1, -1);
     // SAFETY: the new columns have the types of the old, so they suit the same slots.
@@ -160,11 +174,8 @@ impl State {
             self.rows.measurer.query =
                 query.map(|query| pg_sys::pg_detoast_datum(query.cast_mut_ptr()).into());
             let vector = self.rows.measurer.query.map(|query| self.kind.value(query));
-            let (scale, shift) = self.spec.threshold;
-            let radius =
-                bound.map_or(f64::NAN, |bound| (f64::from_bits(bound.value() as u64) - shift) / scale);
-            // The margin is for rounding in the threshold's own arithmetic. The filter has the last word.
-            let radius = (radius + 1e-9 * (radius.abs() + (shift / scale).abs())).min(f64::INFINITY);
+            let bound = bound.map_or(f64::NAN, |bound| f64::from_bits(bound.value() as u64));
+            let radius = crate::planner::order::radius_of(bound, self.spec.threshold);
             let k = rows.map_or(i64::MAX / 2, |rows| (rows.value() as i64).clamp(1, i64::MAX / 2)) as usize;
             (vector, Request { k, effort: self.relation.effort(), radius, ties: self.spec.ties })
         }
