@@ -180,32 +180,10 @@ impl IndexRelation {
         }
     }
 
-    /// Does for a search of ours what starting an index scan does: SERIALIZABLE's lock, and the statistics.
-    ///
     /// # Safety
     /// `snapshot` is the search's.
     pub unsafe fn note_scan(self, snapshot: pg_sys::Snapshot) {
-        unsafe extern "C-unwind" {
-            fn PredicateLockRelation(relation: pg_sys::Relation, snapshot: pg_sys::Snapshot);
-        }
-        // SAFETY: the index is open, and the call is guarded as pgrx guards its own bindings.
-        unsafe { pg_sys::ffi::pg_guard_ffi_boundary(|| PredicateLockRelation(self.relation, snapshot)) };
-        self.count_scan();
-    }
-
-    fn count_scan(self) {
         // SAFETY: the index is open.
-        unsafe {
-            if (*self.relation).pgstat_info.is_null() && (*self.relation).pgstat_enabled {
-                pg_sys::pgstat_assoc_relation(self.relation);
-            }
-            if let Some(status) = (*self.relation).pgstat_info.as_mut() {
-                #[cfg(feature = "pg15")]
-                let scans = &mut status.t_counts.t_numscans;
-                #[cfg(not(feature = "pg15"))]
-                let scans = &mut status.counts.numscans;
-                *scans += 1;
-            }
-        }
+        unsafe { crate::storage::note_scan(self.relation, snapshot) };
     }
 }

@@ -5,7 +5,7 @@
 
 use super::{IndexRelation, OrRaise};
 use crate::nodes::{cells, owned_by_context};
-use crate::storage::item_pointer;
+use crate::storage::{count_scan, item_pointer};
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, IndexScanDesc};
 use vector_ann_search::Tid;
@@ -94,7 +94,7 @@ pub unsafe extern "C-unwind" fn rescan(
         ];
         let (is_null_query, sweep, bag) = (order.is_none(), Sweep::new(0), (Bag::Null, Vec::new()));
         *(*scan).opaque.cast() = Some(Scan { relation, index, query, is_null_query, sweep, parts, bag });
-        relation.count_scan();
+        count_scan(relation.relation);
     }
 }
 

@@ -70,6 +70,9 @@ fn measure(index: Oid, k: i32, call: Call, run: impl FnOnce(&mut Trial)) -> Datu
     }
     // SAFETY: the table is open throughout, and the executor state owns the slot until it is freed.
     let (hits, wanted, mut times) = with_index(index, |relation, table| unsafe {
+        if !Heap::is_standard(table) {
+            raise!(ERRCODE_FEATURE_NOT_SUPPORTED, "searches on this table are always exact"; detail: "Its table method is not heap.");
+        }
         let (executor, index) = (pg_sys::CreateExecutorState(), relation.open());
         let slot = pg_sys::table_slot_create(table, &mut (*executor).es_tupleTable);
         (*pg_sys::MakePerTupleExprContext(executor)).ecxt_scantuple = slot;
@@ -91,7 +94,6 @@ fn measure(index: Oid, k: i32, call: Call, run: impl FnOnce(&mut Trial)) -> Datu
         relation.note_scan(pg_sys::GetActiveSnapshot());
         run(&mut trial);
         trial.rows.detoaster.close();
-        trial.rows.heap.close();
         pg_sys::ExecResetTupleTable((*executor).es_tupleTable, false);
         pg_sys::FreeExecutorState(executor);
         (trial.hits, trial.wanted, trial.times)

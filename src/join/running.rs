@@ -2,7 +2,7 @@
 
 use super::keys::Keys;
 use super::select::Select;
-use super::table::Reader;
+use super::table::{Reader, Row};
 use crate::nodes::{Changed, downcast, in_context};
 use crate::storage::Heap;
 use pgrx::pg_sys::{self, Datum, TupleTableSlot};
@@ -43,7 +43,11 @@ impl Running {
     /// The plan's only node, if that is a sequential scan.
     pub fn plain_scan<'a>(&self) -> Option<&'a mut pg_sys::ScanState> {
         // SAFETY: the plan has been started.
-        unsafe { downcast::<pg_sys::SeqScanState>((*self.description).planstate) }.map(|scan| &mut scan.ss)
+        unsafe {
+            let scan =
+                downcast::<pg_sys::SeqScanState>((*self.description).planstate).map(|scan| &mut scan.ss);
+            scan.filter(|scan| Heap::is_standard(scan.ss_currentRelation))
+        }
     }
 
     /// The plan's next row.
@@ -74,11 +78,9 @@ impl Running {
         };
         // SAFETY: the scan has been started, so its table is open and its slot suits it.
         unsafe {
-            let mut heap =
+            let heap =
                 Heap::new(scan.ss_currentRelation, (*scan.ps.state).es_snapshot, scan.ss_ScanTupleSlot);
-            let outcome = heap.scan(row_bytes, || output_of(scan).map_or(Ok(()), |row| visit(self, row)));
-            heap.close();
-            outcome
+            heap.scan(scan.ps.qual, scan.ps.ps_ExprContext, row_bytes, || visit(self, output_of(scan)))
         }
     }
 
@@ -135,27 +137,34 @@ impl Running {
     }
 }
 
-/// What `scan` would output for the row in its slot, if the row passes its filter.
+/// As [`output_of`], if the row passes the scan's filter.
 ///
 /// # Safety
 /// `scan` has been started, and its slot holds a row.
 #[inline]
-pub unsafe fn output_of(scan: &mut pg_sys::ScanState) -> Option<*mut TupleTableSlot> {
+pub unsafe fn output_if_passing(scan: &mut pg_sys::ScanState) -> Option<*mut TupleTableSlot> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        (*scan.ps.ps_ExprContext).ecxt_scantuple = scan.ss_ScanTupleSlot;
+        let row = Row::new(scan.ps.ps_ExprContext);
+        row.reset();
+        row.passes(scan.ps.qual).then(|| output_of(scan))
+    }
+}
+
+/// What `scan` would output for the row in its slot.
+///
+/// # Safety
+/// `scan` has been started, and its slot holds a row.
+#[inline]
+unsafe fn output_of(scan: &mut pg_sys::ScanState) -> *mut TupleTableSlot {
     // SAFETY: the caller's promise.
     unsafe {
         let (node, context) = (&scan.ps, &mut *{ scan.ps.ps_ExprContext });
         if !(*context.ecxt_per_tuple_memory).isReset {
             pg_sys::MemoryContextReset(context.ecxt_per_tuple_memory);
         }
-        context.ecxt_scantuple = scan.ss_ScanTupleSlot;
-        let passes = node.qual.is_null() || pg_sys::ExecQual(node.qual, context);
-        passes.then(|| {
-            if node.ps_ProjInfo.is_null() {
-                scan.ss_ScanTupleSlot
-            } else {
-                pg_sys::ExecProject(node.ps_ProjInfo)
-            }
-        })
+        if node.ps_ProjInfo.is_null() { scan.ss_ScanTupleSlot } else { pg_sys::ExecProject(node.ps_ProjInfo) }
     }
 }
 

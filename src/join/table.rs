@@ -132,17 +132,18 @@ impl Rows {
     ) -> Result<(), E> {
         let (heap, filter) = (&self.heap, self.filter);
         let mut loaded = Loaded { row: self.row, column: self.column, reader: &mut self.reader };
-        let mut test = |at: usize, tid: Option<Tid>| {
-            loaded.row.reset();
-            if !loaded.row.passes(filter) {
-                return Ok(());
-            }
-            // SAFETY: the table is standard, and the row is loaded.
-            visit(at, tid.unwrap_or_else(|| unsafe { heap.loaded_root() }), &mut loaded)
-        };
         match among {
-            Some(tids) => heap.fetch_each(tids, |at| test(at, Some(tids[at]))),
-            None => heap.scan(row_bytes, || test(0, None)),
+            Some(tids) => heap.fetch_each(tids, |at| {
+                loaded.row.reset();
+                if loaded.row.passes(filter) { visit(at, tids[at], &mut loaded) } else { Ok(()) }
+            }),
+            // SAFETY: the promise made to `new`; the scan loads each row that it shows.
+            None => unsafe {
+                heap.scan(filter, loaded.row.0, row_bytes, || {
+                    loaded.row.reset();
+                    visit(0, heap.loaded_root(), &mut loaded)
+                })
+            },
         }
     }
 
@@ -150,8 +151,6 @@ impl Rows {
     /// Nothing is read afterwards.
     pub unsafe fn close(&mut self) {
         self.reader.close();
-        // SAFETY: the caller's promise.
-        unsafe { self.heap.close() };
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::indexed::Indexed;
 use super::keys::Keys;
-use super::running::{Running, first_columns, output_of};
+use super::running::{Running, first_columns, output_if_passing};
 use super::select::Select;
 use super::table::{FILTER_BYTES, NANOS_PER_COST, table_rows};
 use crate::index::IndexRelation;
@@ -97,9 +97,7 @@ impl<'a> Targets<'a> {
     }
 
     pub fn close(self) {
-        if let Some(Fetcher { indexed, mut heap, tester, .. }) = self.fetcher {
-            // SAFETY: it is not used again.
-            unsafe { heap.close() };
+        if let Some(Fetcher { indexed, tester, .. }) = self.fetcher {
             tester.into_iter().for_each(Running::close);
             self.whole.close();
             return indexed.close();
@@ -117,7 +115,7 @@ impl Table for Targets<'_> {
             if let Some(tester) = tester.as_mut().filter(|_| test) {
                 let key = tester
                     .plain_scan()
-                    .and_then(|scan| output_of(scan))
+                    .and_then(|scan| output_if_passing(scan))
                     .and_then(|row| tester.read_row(row, self.keys));
                 return key.map_or(Ok(()), |key| visit(at, key, tester.vector()));
             }

@@ -41,7 +41,7 @@ unsafe extern "C-unwind" fn on_table(
             pg_sys::ffi::pg_guard_ffi_boundary(|| earlier(root, rel, number, entry));
         }
         if !(*rel).indexlist.is_null() && (*entry).tablesample.is_null() && !pg_sys::is_dummy_rel(rel) {
-            path::offer(&mut *root, &mut *rel);
+            path::offer(&mut *root, &mut *rel, (*entry).relid);
         }
     }
 }

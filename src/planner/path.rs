@@ -6,6 +6,7 @@ use super::shape::{self, Shape};
 use crate::index::{Distance, IndexRelation};
 use crate::nodes::{cells, downcast, items, list_of, new_node};
 use crate::scan::{self, Expressions, Spec};
+use crate::storage::Heap;
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, IndexOptInfo, List, Path, PlannerInfo, RelOptInfo};
 use std::ptr::null_mut;
@@ -54,11 +55,14 @@ pub unsafe fn matches(root: &mut PlannerInfo, rel: &mut RelOptInfo) -> Vec<Match
 
 /// # Safety
 /// The planner has just made `rel`'s own paths.
-pub unsafe fn offer(root: &mut PlannerInfo, rel: &mut RelOptInfo) {
+pub unsafe fn offer(root: &mut PlannerInfo, rel: &mut RelOptInfo, table: pg_sys::Oid) {
     // SAFETY: the caller's promise.
     unsafe {
         let Some(shape) = Shape::of(root).filter(|_| rel.lateral_relids.is_null()) else { return };
-        for matched in matches(root, rel) {
+        let table = pg_sys::table_open(table, pg_sys::NoLock as i32);
+        let is_standard = Heap::is_standard(table);
+        pg_sys::table_close(table, pg_sys::NoLock as i32);
+        for matched in matches(root, rel).into_iter().filter(|_| is_standard) {
             let path = search_path(root, rel, &shape, matched);
             pg_sys::add_path(rel, path);
         }

@@ -19,7 +19,7 @@ pub struct Rows {
 }
 
 pub struct Measurer {
-    node: *mut pg_sys::PlanState,
+    pub node: *mut pg_sys::PlanState,
     column: *mut ExprState,
     function: pg_sys::FmgrInfo,
     detoaster: Detoaster,
@@ -54,23 +54,18 @@ impl Rows {
     /// The row that an index points at, if it is visible and passes.
     pub fn check(&mut self, tid: Tid) -> Option<Hit> {
         pg_sys::check_for_interrupts!();
-        self.heap.fetch(tid).then(|| self.measurer.measure(&self.heap))?
+        self.heap.fetch(tid).then(|| self.measurer.test_and_measure(&self.heap))?
     }
 
-    /// # Safety
-    /// Nothing is checked afterwards.
-    pub unsafe fn close(&mut self) {
+    pub fn close(&mut self) {
         self.measurer.detoaster.close();
-        // SAFETY: the caller's promise.
-        unsafe { self.heap.close() };
     }
 }
 
 impl Measurer {
     /// The row that `heap` has loaded, if it passes. The filter comes first: it may be row security.
-    pub fn measure(&mut self, heap: &Heap) -> Option<Hit> {
-        self.checked += 1;
-        // SAFETY: the promise made to `Rows::new`; the function takes two values of the column's type.
+    pub fn test_and_measure(&mut self, heap: &Heap) -> Option<Hit> {
+        // SAFETY: the promise made to `Rows::new`.
         unsafe {
             let (node, context) = (&mut *self.node, (*self.node).ps_ExprContext);
             if !(*(*context).ecxt_per_tuple_memory).isReset {
@@ -79,7 +74,21 @@ impl Measurer {
             (*context).ecxt_scantuple = heap.slot;
             if !node.qual.is_null() && !pg_sys::ExecQual(node.qual, context) {
                 node.instrument.as_mut().into_iter().for_each(|counts| counts.nfiltered1 += 1.0);
+                self.checked += 1;
                 return None;
+            }
+        }
+        Some(self.measure(heap))
+    }
+
+    /// The row that `heap` has loaded, which has passed.
+    pub fn measure(&mut self, heap: &Heap) -> Hit {
+        self.checked += 1;
+        // SAFETY: the promise made to `Rows::new`; the function takes two values of the column's type.
+        unsafe {
+            let context = (*self.node).ps_ExprContext;
+            if !(*(*context).ecxt_per_tuple_memory).isReset {
+                pg_sys::MemoryContextReset((*context).ecxt_per_tuple_memory);
             }
             let (_context, mut is_null) = (in_context((*context).ecxt_per_tuple_memory), false);
             let value = pg_sys::ExecEvalExpr(self.column, context, &mut is_null);
@@ -92,7 +101,7 @@ impl Measurer {
                 );
                 f64::from_bits(distance.value() as u64)
             });
-            Some(Hit { tid: heap.loaded(), distance })
+            Hit { tid: heap.loaded(), distance }
         }
     }
 }

@@ -157,9 +157,10 @@ impl Search {
         let keep = if spec.is_bounded && !spec.ties { self.request.k.max(1) } else { usize::MAX };
         let (mut hits, mut cutoff) = (Vec::new(), None);
         self.returned.sort_unstable();
-        let mut visit = || -> Result<()> {
+        let node = measurer.node;
+        let mut visit = |hit: Option<Hit>| -> Result<()> {
             let is_new = |hit: &Hit| self.returned.binary_search(&hit.tid).is_err();
-            if let Some(hit) = measurer.measure(heap).filter(is_new)
+            if let Some(hit) = hit.filter(is_new)
                 && cutoff.is_none_or(|cutoff| order(&hit, &cutoff).is_lt())
             {
                 hits.try_reserve(1)?;
@@ -172,10 +173,14 @@ impl Search {
             Ok(())
         };
         self.strategy = match self.bitmap.as_ref().filter(|bitmap| bitmap.whole_pages.is_empty()) {
-            Some(bitmap) => {
-                heap.fetch_each(bitmap.rows.members(), |_| visit()).map(|()| Strategy::ExactByBitmap)?
+            Some(bitmap) => heap
+                .fetch_each(bitmap.rows.members(), |_| visit(measurer.test_and_measure(heap)))
+                .map(|()| Strategy::ExactByBitmap)?,
+            // SAFETY: the node is the search's own.
+            None => unsafe {
+                heap.scan((*node).qual, (*node).ps_ExprContext, 64, || visit(Some(measurer.measure(heap))))
             }
-            None => heap.scan(64, visit).map(|()| Strategy::ExactByTable)?,
+            .map(|()| Strategy::ExactByTable)?,
         };
         hits.sort_unstable_by(|a, b| order(b, a));
         (self.ready, self.parts, self.bag) = (hits, Vec::new(), Vec::new());

@@ -1,5 +1,6 @@
 //! An index's pages in shared buffers, logged with generic WAL.
 
+use super::pins::Pins;
 use pgrx::pg_sys::{self, Buffer, ForkNumber, ReadBufferMode};
 use std::cell::Cell;
 use std::ops::Range;
@@ -13,6 +14,7 @@ const _: () = assert!(HEADER_BYTES + size_of::<Page>() == pg_sys::BLCKSZ as usiz
 
 pub struct Buffers {
     index: pg_sys::Relation,
+    pins: Pins,
     fork: ForkNumber::Type,
     /// Set for VACUUM, which reads through a small ring and pauses now and then.
     vacuum: Option<pg_sys::BufferAccessStrategy>,
@@ -24,7 +26,9 @@ impl Buffers {
     /// # Safety
     /// `index` stays open and locked for as long as the result is used.
     pub unsafe fn new(index: pg_sys::Relation) -> Buffers {
-        Buffers { index, fork: ForkNumber::MAIN_FORKNUM, vacuum: None, known_pages: Cell::new(0) }
+        // SAFETY: the caller's promise.
+        let pins = unsafe { Pins::new(index) };
+        Buffers { index, pins, fork: ForkNumber::MAIN_FORKNUM, vacuum: None, known_pages: Cell::new(0) }
     }
 
     pub fn on_init_fork(self) -> Buffers {
@@ -48,8 +52,11 @@ impl Buffers {
                 #[cfg(not(feature = "pg18"))]
                 pg_sys::vacuum_delay_point();
             }
-            let block = block.min(super::LAST_BLOCK);
-            pg_sys::ReadBufferExtended(self.index, self.fork, block, mode, self.vacuum.unwrap_or(null_mut()))
+        }
+        let strategy = self.vacuum.unwrap_or(null_mut());
+        match (self.fork, mode) {
+            (ForkNumber::MAIN_FORKNUM, ReadBufferMode::RBM_NORMAL) => self.pins.pin(block, strategy),
+            _ => self.pins.read(self.fork, block, mode, strategy),
         }
     }
 
@@ -137,6 +144,12 @@ impl Store for Buffers {
         let page = unsafe { pg_sys::BufferGetPage(handle as Buffer) }.cast::<u8>();
         vector_ann_kernels::prefetch_span(page, BODY_START);
         vector_ann_kernels::prefetch_span(page.wrapping_add(BODY_START + body.start), body.len());
+    }
+
+    fn foresee(&self, block: Block, body: Range<usize>) {
+        if let Some(page) = self.pins.foresee(block) {
+            vector_ann_kernels::prefetch_span(page.wrapping_add(BODY_START + body.start), body.len());
+        }
     }
 
     fn read_page(&self, handle: u32, read: &mut dyn FnMut(&Page)) {

@@ -1,13 +1,18 @@
 //! Reads a table's rows into a slot: by an index's pointer, or all of them.
+//!
+//! It takes the steps of PostgreSQL's heap scans, with PostgreSQL's visibility tests. What it adds is
+//! asking for pages and rows ahead of time, since waiting for memory is most of what those scans do.
 
+use super::pins::Pins;
 use pgrx::itemptr::{item_pointer_get_both, item_pointer_set_all};
-use pgrx::pg_sys::{self, Buffer, ItemPointerData};
+use pgrx::pg_sys::{self, Buffer, ExprContext, ExprState, ItemIdData, ItemPointerData};
 use std::ptr::null_mut;
 use vector_ann_kernels::prefetch_span;
 use vector_ann_search::Tid;
 
-/// Rows are fetched this many at a time, so that their waits for memory overlap.
-const WINDOW: usize = 16;
+/// How many rows, or pages of a scan, are asked for before they are needed.
+const ROWS_AHEAD: usize = 4;
+const PAGES_AHEAD: u32 = 2;
 /// More than a page can hold.
 const MAX_PAGE_ROWS: usize = pg_sys::BLCKSZ as usize / 16;
 
@@ -18,27 +23,27 @@ pub fn tid_of(pointer: ItemPointerData) -> Tid {
 
 pub fn item_pointer(tid: Tid) -> ItemPointerData {
     let mut pointer = ItemPointerData::default();
-    item_pointer_set_all(&mut pointer, tid.page().min(super::LAST_BLOCK), tid.place());
+    item_pointer_set_all(&mut pointer, tid.page(), tid.place());
     pointer
 }
 
 pub struct Heap {
     table: pg_sys::Relation,
+    pins: Pins,
     snapshot: pg_sys::Snapshot,
     pub slot: *mut pg_sys::TupleTableSlot,
-    fetch: *mut pg_sys::IndexFetchTableData,
 }
 
 impl Heap {
     /// # Safety
-    /// `slot` suits `table`. All three, and the current memory context, last until [`Heap::close`].
+    /// `table` [is standard](Heap::is_standard) and `slot` suits it. All three outlast the result.
     pub unsafe fn new(
         table: pg_sys::Relation,
         snapshot: pg_sys::Snapshot,
         slot: *mut pg_sys::TupleTableSlot,
     ) -> Heap {
         // SAFETY: the caller's promise.
-        Heap { table, snapshot, slot, fetch: unsafe { pg_sys::table_index_fetch_begin(table) } }
+        Heap { table, pins: unsafe { Pins::new(table) }, snapshot, slot }
     }
 
     /// Whether its pages are those of PostgreSQL's own table method.
@@ -50,19 +55,35 @@ impl Heap {
         unsafe { (*table).rd_tableam == pg_sys::GetHeapamTableAmRoutine() }
     }
 
+    fn heap_slot(&self) -> *mut pg_sys::BufferHeapTupleTableSlot {
+        self.slot.cast()
+    }
+
     /// Loads the visible version of the row that an index points at, if there is one.
     pub fn fetch(&self, tid: Tid) -> bool {
-        let (mut pointer, mut again) = (item_pointer(tid), false);
-        // SAFETY: the promise made to `new`.
+        let (mut pointer, mut row) = (item_pointer(tid), pg_sys::HeapTupleData::default());
+        // SAFETY: the promise made to `new`. The page is locked for the test, and the slot takes over the pin.
         unsafe {
-            pg_sys::table_index_fetch_tuple(
-                self.fetch,
+            let buffer = self.pins.pin(tid.page(), null_mut());
+            pg_sys::LockBuffer(buffer, pg_sys::BUFFER_LOCK_SHARE as i32);
+            let is_visible = pg_sys::heap_hot_search_buffer(
                 &mut pointer,
+                self.table,
+                buffer,
                 self.snapshot,
-                self.slot,
-                &mut again,
+                &mut row,
                 null_mut(),
-            )
+                true,
+            );
+            pg_sys::LockBuffer(buffer, pg_sys::BUFFER_LOCK_UNLOCK as i32);
+            if is_visible {
+                let stored = &raw mut (*self.heap_slot()).base.tupdata;
+                stored.write(pg_sys::HeapTupleData { t_self: pointer, ..row });
+                pg_sys::ExecStorePinnedBufferHeapTuple(stored, self.slot, buffer);
+            } else {
+                pg_sys::ReleaseBuffer(buffer);
+            }
+            is_visible
         }
     }
 
@@ -90,69 +111,207 @@ impl Heap {
         tids: &[Tid],
         mut visit: impl FnMut(usize) -> Result<(), E>,
     ) -> Result<(), E> {
-        for (window, tids) in tids.chunks(WINDOW).enumerate() {
-            pg_sys::check_for_interrupts!();
-            if tids.len() > 1 {
-                self.warm(tids);
+        // A page's head must have arrived before the row's place in it can be read.
+        for step in 0..tids.len() + 2 * ROWS_AHEAD {
+            let behind = |rows: usize| step.checked_sub(rows).filter(|at| *at < tids.len());
+            behind(0).and_then(|at| self.pins.foresee(tids[at].page()));
+            if let Some(tid) = behind(ROWS_AHEAD).map(|at| tids[at]) {
+                self.foresee_rows(tid.page(), tid.place()..=tid.place(), usize::MAX);
             }
-            (0..tids.len())
-                .filter(|at| self.fetch(tids[*at]))
-                .try_for_each(|at| visit(window * WINDOW + at))?;
+            if let Some(at) = behind(2 * ROWS_AHEAD).filter(|at| self.fetch(tids[*at])) {
+                visit(at)?;
+            }
+            pg_sys::check_for_interrupts!();
         }
         Ok(())
     }
 
-    fn warm(&self, tids: &[Tid]) {
-        let mut buffers = [0; WINDOW];
-        // SAFETY: the table is open, and each buffer is pinned while its page is looked at.
+    #[inline]
+    fn foresee_rows(&self, block: u32, places: std::ops::RangeInclusive<u16>, most_bytes: usize) {
+        let Some(page) = self.pins.foresee(block) else { return };
+        // SAFETY: the reads stay inside a shared buffer. Whatever it holds, the worst is a useless prefetch.
         unsafe {
-            if !Heap::is_standard(self.table) {
-                return;
-            }
-            for (buffer, tid) in buffers.iter_mut().zip(tids) {
-                *buffer = pg_sys::ReadBuffer(self.table, tid.page().min(super::LAST_BLOCK));
-                prefetch_span(pg_sys::BufferGetPage(*buffer).cast(), 64);
-            }
-            for (buffer, tid) in buffers.iter().zip(tids) {
-                prefetch_row(*buffer, tid.place(), usize::MAX);
-                pg_sys::ReleaseBuffer(*buffer);
+            let header = page.cast::<pg_sys::PageHeaderData>();
+            let rows = ((&raw const (*header).pd_lower).read_volatile() as usize)
+                .saturating_sub(size_of_val(&*header))
+                / 4;
+            for place in
+                (*places.start()).max(1) as usize..=rows.min(MAX_PAGE_ROWS).min(*places.end() as usize)
+            {
+                let item = header.add(1).cast::<ItemIdData>().add(place - 1).read_volatile();
+                prefetch_span(
+                    page.wrapping_add(item.lp_off() as usize),
+                    most_bytes.min(item.lp_len() as usize),
+                );
             }
         }
     }
 
-    /// Calls `visit` for each visible row, once it is loaded. `row_bytes` says how much of a row it reads.
-    pub fn scan<E>(&self, row_bytes: usize, mut visit: impl FnMut() -> Result<(), E>) -> Result<(), E> {
-        // SAFETY: the promise made to `new`. A standard table's slot holds a pin on the row's page.
+    /// Calls `visit` for each visible row that passes `filter`, once it is loaded. `row_bytes` says
+    /// how much of a row is usually read.
+    ///
+    /// # Safety
+    /// `filter` is null or compiled for this slot, to be evaluated in `context`.
+    pub unsafe fn scan<E>(
+        &self,
+        filter: *mut ExprState,
+        context: *mut ExprContext,
+        row_bytes: usize,
+        mut visit: impl FnMut() -> Result<(), E>,
+    ) -> Result<(), E> {
+        // SAFETY: the caller's promise, and that made to `new`. A page's rows stay where they are while it is pinned.
         unsafe {
-            let scan = pg_sys::table_beginscan(self.table, self.snapshot, 0, null_mut());
-            let (is_standard, mut page, mut outcome) = (Heap::is_standard(self.table), None, Ok(()));
-            while outcome.is_ok()
-                && pg_sys::table_scan_getnextslot(
-                    scan,
-                    pg_sys::ScanDirection::ForwardScanDirection,
-                    self.slot,
-                )
-            {
-                if is_standard && page.replace(self.loaded().page()) != page {
-                    let buffer = (*self.slot.cast::<pg_sys::BufferHeapTupleTableSlot>()).buffer;
-                    let rows = pg_sys::PageGetMaxOffsetNumber(pg_sys::BufferGetPage(buffer));
-                    (self.loaded().place()..=rows).for_each(|place| prefetch_row(buffer, place, row_bytes));
+            super::note_scan(self.table, self.snapshot);
+            let pages = pg_sys::RelationGetNumberOfBlocksInFork(self.table, pg_sys::ForkNumber::MAIN_FORKNUM);
+            // A large table goes through a small ring of buffers, so that it does not push out all else.
+            let is_large = pages > pg_sys::NBuffers as u32 / 4;
+            let ring = if is_large {
+                pg_sys::GetAccessStrategy(pg_sys::BufferAccessStrategyType::BAS_BULKREAD)
+            } else {
+                null_mut()
+            };
+            let (mut rows, mut outcome) = (Vec::new(), Ok(()));
+            for block in 0..pages {
+                pg_sys::check_for_interrupts!();
+                self.pins
+                    .foresee(block + 2 * PAGES_AHEAD)
+                    .into_iter()
+                    .for_each(|page| prefetch_span(page, 128));
+                self.foresee_rows(block + PAGES_AHEAD, 1..=u16::MAX, row_bytes);
+                let buffer = self.pins.pin(block, ring);
+                self.visible_rows(buffer, block, &mut rows);
+                self.filter(filter, context, buffer, &mut rows);
+                outcome = rows.iter().try_for_each(|row| {
+                    self.load(*row, buffer, |row| pg_sys::ExecStoreBufferHeapTuple(row, self.slot, buffer));
+                    visit()
+                });
+                pg_sys::ReleaseBuffer(buffer);
+                if outcome.is_err() {
+                    break;
                 }
-                outcome = visit();
             }
-            pg_sys::table_endscan(scan);
+            pg_sys::FreeAccessStrategy(ring);
             outcome
+        }
+    }
+
+    unsafe fn visible_rows(&self, buffer: Buffer, block: u32, rows: &mut Vec<pg_sys::HeapTupleData>) {
+        rows.clear();
+        // SAFETY: the buffer is pinned, and then locked.
+        unsafe {
+            pg_sys::LockBuffer(buffer, pg_sys::BUFFER_LOCK_SHARE as i32);
+            let page = pg_sys::BufferGetPage(buffer);
+            let flags = (*page.cast::<pg_sys::PageHeaderData>()).pd_flags as u32;
+            // On a standby, a page can be marked before this snapshot may see all of it.
+            let is_all_visible = flags & pg_sys::PD_ALL_VISIBLE != 0 && !(*self.snapshot).takenDuringRecovery;
+            let is_serializable = pg_sys::XactIsoLevel == pg_sys::XACT_SERIALIZABLE as i32;
+            for place in 1..=pg_sys::PageGetMaxOffsetNumber(page) {
+                let item = *page
+                    .cast::<pg_sys::PageHeaderData>()
+                    .add(1)
+                    .cast::<ItemIdData>()
+                    .add(place as usize - 1);
+                if item.lp_flags() != pg_sys::LP_NORMAL {
+                    continue;
+                }
+                let mut row = pg_sys::HeapTupleData {
+                    t_len: item.lp_len(),
+                    t_self: item_pointer(Tid::new(block, place)),
+                    t_tableOid: (*self.table).rd_id,
+                    t_data: page.add(item.lp_off() as usize).cast(),
+                };
+                let is_visible =
+                    is_all_visible || pg_sys::HeapTupleSatisfiesVisibility(&mut row, self.snapshot, buffer);
+                if is_serializable {
+                    pg_sys::HeapCheckForSerializableConflictOut(
+                        is_visible,
+                        self.table,
+                        &mut row,
+                        buffer,
+                        self.snapshot,
+                    );
+                }
+                rows.extend(is_visible.then_some(row));
+            }
+            pg_sys::LockBuffer(buffer, pg_sys::BUFFER_LOCK_UNLOCK as i32);
+        }
+    }
+
+    /// Keeps the `rows` that pass. It is one guarded call for the page, since a guard costs as much as a test.
+    unsafe fn filter(
+        &self,
+        filter: *mut ExprState,
+        context: *mut ExprContext,
+        buffer: Buffer,
+        rows: &mut Vec<pg_sys::HeapTupleData>,
+    ) {
+        unsafe extern "C-unwind" {
+            fn ExecStoreBufferHeapTuple(
+                row: pg_sys::HeapTuple,
+                slot: *mut pg_sys::TupleTableSlot,
+                buffer: Buffer,
+            ) -> *mut pg_sys::TupleTableSlot;
+            fn MemoryContextReset(context: pg_sys::MemoryContext);
+        }
+        // SAFETY: as in `scan`. Inside the guard nothing panics or has to be dropped.
+        unsafe {
+            let all = rows.as_mut_slice();
+            (*context).ecxt_scantuple = self.slot;
+            if filter.is_null() {
+                return;
+            }
+            let _context = crate::nodes::in_context((*context).ecxt_per_tuple_memory);
+            let passed = pg_sys::ffi::pg_guard_ffi_boundary(|| {
+                let mut passed = 0;
+                for at in 0..all.len() {
+                    let (row, memory) = (all[at], (*context).ecxt_per_tuple_memory);
+                    if !(*memory).isReset {
+                        MemoryContextReset(memory);
+                    }
+                    self.load(row, buffer, |row| ExecStoreBufferHeapTuple(row, self.slot, buffer));
+                    all[passed] = row;
+                    passed +=
+                        (*filter).evalfunc.is_some_and(|test| test(filter, context, &mut false).value() != 0)
+                            as usize;
+                }
+                passed
+            });
+            if let Some(counts) = (*filter).parent.as_ref().and_then(|node| node.instrument.as_mut()) {
+                counts.nfiltered1 += (rows.len() - passed) as f64;
+            }
+            rows.truncate(passed);
+        }
+    }
+
+    /// `store` is `ExecStoreBufferHeapTuple`, guarded or not.
+    #[inline]
+    unsafe fn load<T>(
+        &self,
+        row: pg_sys::HeapTupleData,
+        buffer: Buffer,
+        store: impl FnOnce(pg_sys::HeapTuple) -> T,
+    ) {
+        // SAFETY: `row` lies in `buffer`, which is pinned.
+        unsafe {
+            let slot = &mut *self.heap_slot();
+            slot.base.tupdata = row;
+            if slot.buffer == buffer && slot.base.tuple == &raw mut slot.base.tupdata {
+                // All that storing does when the slot already holds a row of this page.
+                (slot.base.base.tts_nvalid, slot.base.off, slot.base.base.tts_tid) = (0, 0, row.t_self);
+            } else {
+                store(&mut slot.base.tupdata);
+            }
         }
     }
 
     /// Where indexes point for a row version: an update may have left them pointing at an earlier one.
     ///
     /// # Safety
-    /// The table [is standard](Heap::is_standard), and the snapshot sees `version`.
+    /// The snapshot sees `version`.
     pub unsafe fn root_of(&self, version: Tid) -> Tid {
         // SAFETY: the caller's promise means that the row is on the page, which is pinned and locked.
         unsafe {
-            let buffer = pg_sys::ReadBuffer(self.table, version.page());
+            let buffer = self.pins.pin(version.page(), null_mut());
             pg_sys::LockBuffer(buffer, pg_sys::BUFFER_LOCK_SHARE as i32);
             let (page, mut root) = (pg_sys::BufferGetPage(buffer), version);
             let row = page.add((*pg_sys::PageGetItemId(page, version.place())).lp_off() as usize);
@@ -170,7 +329,7 @@ impl Heap {
     /// Where indexes point for the row that is loaded.
     ///
     /// # Safety
-    /// The table [is standard](Heap::is_standard), and a row is loaded.
+    /// A row is loaded.
     #[inline]
     pub unsafe fn loaded_root(&self) -> Tid {
         // SAFETY: the caller's promise. The flag is set when a version is made, and stays.
@@ -179,26 +338,5 @@ impl Heap {
             let is_root = (*header).t_infomask2 as u32 & pg_sys::HEAP_ONLY_TUPLE == 0;
             if is_root { self.loaded() } else { self.root_of(self.loaded()) }
         }
-    }
-
-    /// # Safety
-    /// Nothing is fetched afterwards.
-    pub unsafe fn close(&mut self) {
-        // SAFETY: the promise made to `new`, and the caller's.
-        unsafe { pg_sys::table_index_fetch_end(self.fetch) };
-    }
-}
-
-/// # Safety
-/// `buffer` is pinned, and holds a page of a standard table.
-unsafe fn prefetch_row(buffer: Buffer, place: u16, most_bytes: usize) {
-    // SAFETY: the item lies inside the page. Without a lock it may be stale, which only wastes a prefetch.
-    unsafe {
-        let page = pg_sys::BufferGetPage(buffer);
-        let item = pg_sys::PageGetItemId(page, place.clamp(1, MAX_PAGE_ROWS as u16)).read_volatile();
-        prefetch_span(
-            page.wrapping_add(item.lp_off() as usize).cast(),
-            most_bytes.min(item.lp_len() as usize),
-        );
     }
 }

@@ -3,12 +3,28 @@
 mod buffers;
 mod heap;
 mod job;
+mod pins;
+mod statistics;
 mod toast;
 
 pub use buffers::Buffers;
 pub use heap::{Heap, item_pointer, tid_of};
 pub use job::{Work, with_job};
+pub use statistics::count_scan;
 pub use toast::Detoaster;
 
-/// The number after it asks for a new page, which a damaged pointer must not be able to do.
-const LAST_BLOCK: u32 = pgrx::pg_sys::InvalidBlockNumber - 1;
+unsafe extern "C-unwind" {
+    fn PredicateLockRelation(relation: pgrx::pg_sys::Relation, snapshot: pgrx::pg_sys::Snapshot);
+}
+
+/// Does what starting one of PostgreSQL's scans does: takes SERIALIZABLE's lock, and counts the scan.
+///
+/// # Safety
+/// `relation` is open, and `snapshot` is the scan's.
+pub unsafe fn note_scan(relation: pgrx::pg_sys::Relation, snapshot: pgrx::pg_sys::Snapshot) {
+    // SAFETY: the caller's promise; the call is guarded as pgrx guards its own bindings.
+    unsafe {
+        pgrx::pg_sys::ffi::pg_guard_ffi_boundary(|| PredicateLockRelation(relation, snapshot));
+        count_scan(relation);
+    }
+}

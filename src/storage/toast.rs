@@ -1,18 +1,22 @@
 //! Fetches many values from TOAST, opening its table and index once and not once a value.
 
+use super::{Heap, tid_of};
 use crate::nodes::{cells, in_context};
 use pgrx::pg_sys::{self, Datum, Oid};
 use std::ptr::null_mut;
-use zerocopy::{FromBytes, IntoBytes};
+use vector_ann_search::Tid;
+use zerocopy::IntoBytes;
 
 const ON_DISK: [u8; 2] = [1, pg_sys::vartag_external::VARTAG_ONDISK as u8];
+/// `TOAST_MAX_CHUNK_SIZE`, for pages of 8 kB.
+const CHUNK_BYTES: usize = 1996;
 const LOCK: pg_sys::LOCKMODE = pg_sys::AccessShareLock as pg_sys::LOCKMODE;
 
 struct Open {
     table: pg_sys::Relation,
     index: pg_sys::Relation,
     scan: pg_sys::IndexScanDesc,
-    slot: *mut pg_sys::TupleTableSlot,
+    heap: Heap,
     key: pg_sys::ScanKeyData,
 }
 
@@ -23,6 +27,7 @@ pub struct Detoaster {
     open: Option<Open>,
     /// The last value, with its length word.
     value: Vec<u32>,
+    chunks: Vec<Tid>,
 }
 
 impl Detoaster {
@@ -31,7 +36,7 @@ impl Detoaster {
     pub unsafe fn new() -> Detoaster {
         // SAFETY: a plain read on the backend's thread.
         let context = unsafe { pg_sys::CurrentMemoryContext };
-        Detoaster { context, table: Oid::INVALID, open: None, value: Vec::new() }
+        Detoaster { context, table: Oid::INVALID, open: None, value: Vec::new(), chunks: Vec::new() }
     }
 
     /// The same value, in memory until the next call if it was out of line. Anything unusual, such as a
@@ -60,39 +65,42 @@ impl Detoaster {
                 self.close();
                 (self.table, self.open) = (pointer.va_toastrelid, Open::new(pointer.va_toastrelid));
             }
-            let Open { scan, slot, key, .. } = self.open.as_mut()?;
+            let Open { scan, heap, key, .. } = self.open.as_mut()?;
             self.value.try_reserve(len.div_ceil(4).saturating_sub(self.value.len())).ok()?;
             self.value.resize(len.div_ceil(4), 0);
             self.value[0] = (len as u32) << 2;
             key.sk_argument = pointer.va_valueid.into();
             pg_sys::index_rescan(*scan, key, 1, null_mut(), 0);
+            // All the chunks' places come first, so that their pages load together.
+            self.chunks.clear();
+            while self.chunks.len() < (len - 4).div_ceil(CHUNK_BYTES) {
+                let chunk = pg_sys::index_getnext_tid(*scan, pg_sys::ScanDirection::ForwardScanDirection);
+                self.chunks.push(tid_of(*chunk.as_ref()?));
+            }
             let (mut rest, mut number) = (self.value.as_mut_bytes().get_mut(4..len)?, 0);
-            while !rest.is_empty() {
-                if !pg_sys::index_getnext_slot(*scan, pg_sys::ScanDirection::ForwardScanDirection, *slot) {
-                    return None;
-                }
-                pg_sys::slot_getsomeattrs_int(*slot, 3);
-                let [_, sequence, chunk] = *(**slot).tts_values.cast::<[Datum; 3]>();
+            let mut copy = || {
+                pg_sys::slot_getsomeattrs_int(heap.slot, 3);
+                let [_, sequence, chunk] = *(*heap.slot).tts_values.cast::<[Datum; 3]>();
                 let chunk = chunk.cast_mut_ptr::<u8>();
-                if sequence.value() as u32 != number || *chunk & 3 != 0 {
-                    return None;
-                }
+                let is_next = sequence.value() as u32 == number && *chunk & 3 == 0;
                 let chunk_len =
-                    (u32::read_from_bytes(&*chunk.cast::<[u8; 4]>()).ok()? >> 2).checked_sub(4)? as usize;
+                    (is_next.then(|| chunk.cast::<u32>().read_unaligned())? >> 2).checked_sub(4)? as usize;
                 rest.split_off_mut(..chunk_len)?
                     .copy_from_slice(std::slice::from_raw_parts(chunk.add(4), chunk_len));
                 number += 1;
-            }
+                Some(())
+            };
+            heap.fetch_each(&self.chunks, |_| copy().ok_or(())).ok().filter(|()| rest.is_empty())?;
             Some(self.value.as_ptr().into())
         }
     }
 
     pub fn close(&mut self) {
         self.table = Oid::INVALID;
-        if let Some(Open { table, index, scan, slot, .. }) = self.open.take() {
+        if let Some(Open { table, index, scan, heap, .. }) = self.open.take() {
             // SAFETY: `Open::new` opened them all.
             unsafe {
-                pg_sys::ExecDropSingleTupleTableSlot(slot);
+                pg_sys::ExecDropSingleTupleTableSlot(heap.slot);
                 let snapshot = (*scan).xs_snapshot;
                 pg_sys::index_endscan(scan);
                 pg_sys::pfree(snapshot.cast());
@@ -109,7 +117,8 @@ impl Open {
         unsafe {
             let table = pg_sys::table_open(table, LOCK);
             // There are two while it is being rebuilt concurrently.
-            let [index] = cells(pg_sys::RelationGetIndexList(table)) else {
+            let ([index], true) = (cells(pg_sys::RelationGetIndexList(table)), Heap::is_standard(table))
+            else {
                 pg_sys::table_close(table, LOCK);
                 return None;
             };
@@ -128,7 +137,13 @@ impl Open {
                 pg_sys::F_OIDEQ.into(),
                 Datum::null(),
             );
-            Some(Open { table, index, scan, slot: pg_sys::table_slot_create(table, null_mut()), key })
+            Some(Open {
+                table,
+                index,
+                scan,
+                heap: Heap::new(table, snapshot, pg_sys::table_slot_create(table, null_mut())),
+                key,
+            })
         }
     }
 }

@@ -32,12 +32,23 @@ pub struct Probe<'a> {
 
 impl<'a> Probe<'a> {
     pub fn new(code: &'a [i8], scale: f32, limit: f32) -> Probe<'a> {
-        Probe { code: code.as_chunks().0, sum: int8::sum(code), scale, limit }
+        Probe::with_sum(code, int8::sum(code), scale, limit)
+    }
+
+    /// `sum` is that of `code`, which is then not read until it is needed.
+    #[inline]
+    pub fn with_sum(code: &'a [i8], sum: i32, scale: f32, limit: f32) -> Probe<'a> {
+        Probe { code: code.as_chunks().0, sum, scale, limit }
     }
 }
 
 /// Takes a probe's position, a row's position and their score, and returns the probe's new limit.
 pub type Hit<'a> = &'a mut dyn FnMut(usize, usize, f32) -> f32;
+
+enum Sink<'a> {
+    Hits(Hit<'a>),
+    All { scores: &'a mut [[f32; LANES]], stride: usize },
+}
 
 impl Panel {
     /// `width` is a multiple of [`LANES`]. Room is made for `rows` rows.
@@ -113,8 +124,17 @@ impl Panel {
 
     /// Calls `hit` for each pair whose score is within its probe's limit, each probe's rows in order.
     pub fn scan(&self, probes: &mut [Probe], hit: Hit) {
+        self.run(probes, &mut Sink::Hits(hit));
+    }
+
+    /// Writes all of each probe's scores into its share of `scores`, up to the last group's end.
+    pub fn score_all(&self, probes: &mut [Probe], scores: &mut [[f32; LANES]]) {
+        self.run(probes, &mut Sink::All { stride: scores.len() / probes.len().max(1), scores });
+    }
+
+    fn run(&self, probes: &mut [Probe], sink: &mut Sink) {
         assert!(probes.iter().all(|probe| probe.code.len() == self.lines_per_group));
-        scan(self, probes, hit);
+        scan(self, probes, sink);
     }
 }
 
@@ -143,13 +163,13 @@ pub fn unpack_row(bytes: &[u8], at: usize, code: &mut [i8]) {
 }
 
 dispatch! {
-    fn scan<L>(panel: &Panel, probes: &mut [Probe], hit: Hit) {
+    fn scan<L>(panel: &Panel, probes: &mut [Probe], sink: &mut Sink) {
         let (groups, mut group) = (panel.scales.len(), 0);
         while group < groups {
             group += match (groups - group).min(L::TILE.1) {
-                4 if L::TILE.1 >= 4 => strip::<L, 4>(panel, group, probes, hit),
-                2.. if L::TILE.1 >= 2 => strip::<L, 2>(panel, group, probes, hit),
-                _ => strip::<L, 1>(panel, group, probes, hit),
+                4 if L::TILE.1 >= 4 => strip::<L, 4>(panel, group, probes, sink),
+                2.. if L::TILE.1 >= 2 => strip::<L, 2>(panel, group, probes, sink),
+                _ => strip::<L, 1>(panel, group, probes, sink),
             };
         }
     }
@@ -157,14 +177,19 @@ dispatch! {
 
 /// Runs all the probes past `G` groups, which stay in the first-level cache meanwhile.
 #[inline(always)]
-fn strip<L: Lanes, const G: usize>(panel: &Panel, group: usize, probes: &mut [Probe], hit: Hit) -> usize {
+fn strip<L: Lanes, const G: usize>(
+    panel: &Panel,
+    group: usize,
+    probes: &mut [Probe],
+    sink: &mut Sink,
+) -> usize {
     let mut at = 0;
     while at < probes.len() {
         at += match (probes.len() - at).min(L::TILE.0) {
-            6 if L::TILE.0 >= 6 => tile::<L, 6, G>(panel, group, probes, at, hit),
-            4.. if L::TILE.0 >= 4 => tile::<L, 4, G>(panel, group, probes, at, hit),
-            2.. => tile::<L, 2, G>(panel, group, probes, at, hit),
-            _ => tile::<L, 1, G>(panel, group, probes, at, hit),
+            6 if L::TILE.0 >= 6 => tile::<L, 6, G>(panel, group, probes, at, sink),
+            4.. if L::TILE.0 >= 4 => tile::<L, 4, G>(panel, group, probes, at, sink),
+            2.. => tile::<L, 2, G>(panel, group, probes, at, sink),
+            _ => tile::<L, 1, G>(panel, group, probes, at, sink),
         };
     }
     G
@@ -177,9 +202,13 @@ fn tile<L: Lanes, const Q: usize, const G: usize>(
     group: usize,
     probes: &mut [Probe],
     first: usize,
-    hit: Hit,
+    sink: &mut Sink,
 ) -> usize {
     let depth = panel.lines_per_group;
+    if group == 0 {
+        // The probes of a join lie all over memory.
+        probes.iter().skip(first + Q).take(Q).for_each(|next| crate::prefetch(next.code.as_bytes()));
+    }
     let probes: &mut [Probe; Q] = probes[first..].first_chunk_mut().expect("the tile fits");
     let lines = &panel.lines[group * depth..(group + G) * depth];
     let mut sums = [[L::sums(0); G]; Q];
@@ -193,7 +222,7 @@ fn tile<L: Lanes, const Q: usize, const G: usize>(
             rows[g] = L::rows(unsafe { &lines.get_unchecked(g * depth + step).0 });
         }
         for q in 0..Q {
-            // SAFETY: `Panel::scan` checked that every probe has `depth` words.
+            // SAFETY: `Panel::run` checked that every probe has `depth` words.
             let word = unsafe { *probes[q].code.get_unchecked(step) };
             for g in 0..G {
                 sums[q][g] = L::add_products(sums[q][g], rows[g], word);
@@ -213,6 +242,13 @@ fn tile<L: Lanes, const Q: usize, const G: usize>(
             masks[q] |= (L::at_most(&scores[q][g], probes[q].limit) as u64) << (LANES * g);
         }
     }
+    let hit = match sink {
+        Sink::Hits(hit) => hit,
+        Sink::All { scores: all, stride } => {
+            (0..Q).for_each(|q| all[(first + q) * *stride + group..][..G].copy_from_slice(&scores[q]));
+            return Q;
+        }
+    };
     if masks.iter().fold(0, |any, mask| any | mask) != 0 {
         for q in (0..Q).filter(|q| masks[*q] != 0) {
             for (g, scores) in scores[q].iter().enumerate() {
@@ -270,7 +306,7 @@ mod tests {
         panel.push(&vec![5; width], 1.0, 0.0);
         panel.clear();
         let mut rows = rows.chunks(width).enumerate().map(|(at, row)| (row, 0.5, at as f32));
-        rows.by_ref().take(1).for_each(|(row, scale, bias)| panel.push(row, scale, bias));
+        panel.extend(rows.by_ref().take(6));
         panel.extend(rows);
         panel
     }
@@ -299,6 +335,12 @@ mod tests {
                 .filter(|pair| pair.2 <= 9e3)
                 .collect();
             assert_eq!(found, expected);
+
+            let groups = row_count.div_ceil(LANES);
+            let mut all = vec![[0.0; LANES]; query_count * groups];
+            let mut probes: Vec<_> = queries.chunks(width).map(|code| Probe::new(code, 2.0, 0.0)).collect();
+            panel_of(&rows, width).score_all(&mut probes, &mut all);
+            assert!(expected.iter().all(|(q, r, score)| all[q * groups + r / LANES][r % LANES] == *score));
         }
     }
 

@@ -21,6 +21,15 @@ impl Smallest {
         Smallest { keys: Vec::with_capacity(groups), minima: BinaryHeap::with_capacity(groups) }
     }
 
+    /// The same as pushing each group, and quicker.
+    pub fn of(groups: &[[f32; GROUP]]) -> Smallest {
+        let (mut keys, mut minima) = (Vec::with_capacity(groups.len()), Vec::with_capacity(groups.len()));
+        for (group, scores) in groups.iter().enumerate() {
+            minima.extend(entry(push_keys(scores, 0.0, 0, &mut keys), group));
+        }
+        Smallest { keys, minima: minima.into() }
+    }
+
     pub fn try_reserve(&mut self, groups: usize) -> Result<(), TryReserveError> {
         self.keys.try_reserve(groups)?;
         self.minima.try_reserve(groups)
@@ -35,9 +44,8 @@ impl Smallest {
     #[inline]
     pub fn push_but(&mut self, scores: &[f32; GROUP], offset: f32, skipped: u32) {
         let group = self.keys.len();
-        let least = push_keys(scores, offset, skipped, &mut self.keys);
-        if least != TAKEN {
-            self.minima.push(Reverse((least as i64) << 32 | group as i64));
+        if let Some(entry) = entry(push_keys(scores, offset, skipped, &mut self.keys), group) {
+            self.minima.push(entry);
         }
     }
 
@@ -51,12 +59,17 @@ impl Smallest {
     pub fn pop(&mut self) -> Option<usize> {
         let mut top = self.minima.peek_mut()?;
         let (group, place) = (top.0 as u32 as usize, (top.0 >> 32) as usize % GROUP);
-        match take(&mut self.keys[group], place as u32) {
-            TAKEN => drop(PeekMut::pop(top)),
-            least => top.0 = (least as i64) << 32 | group as i64,
+        match entry(take(&mut self.keys[group], place as u32), group) {
+            None => drop(PeekMut::pop(top)),
+            Some(entry) => *top = entry,
         }
         Some(group * GROUP + place)
     }
+}
+
+#[inline]
+fn entry(least: i32, group: usize) -> Option<Reverse<i64>> {
+    (least != TAKEN).then_some(Reverse((least as i64) << 32 | group as i64))
 }
 
 /// Turns a float's bits into an integer of the same order, and back.

@@ -7,7 +7,7 @@ use crate::Result;
 use crate::codec::{Codec, Metric};
 use crate::job::Job;
 use crate::query::{Caution, Query};
-use crate::rows::{Row, Rows};
+use crate::rows::Rows;
 use crate::shortlist::{Entry, Shortlists, Targets};
 use crate::space::Space;
 use serde::{Deserialize, Serialize};
@@ -97,7 +97,8 @@ impl Trial {
         }
     }
 
-    pub fn compare(&self, list: u32, targets: &Targets) -> Result<()> {
+    pub fn compare(&self, list: u32, rows: &Rows) -> Result<()> {
+        let targets = Targets::new(rows, self.is_product);
         let limit = |query| self.nearest.limit(query);
         targets.compare(&self.queries, &self.everyone, Caution::NONE, limit, |query, row, entry| {
             // The row itself and its copies, which have its very norm, would be found too easily.
@@ -119,9 +120,7 @@ impl Trial {
             }
             return Ok(());
         }
-        let mut targets = Targets::new(rows.width(), rows.len(), self.is_product);
-        rows.iter().for_each(|row: Row| targets.push(row));
-        self.compare(0, &targets)
+        self.compare(0, rows)
     }
 
     /// A query's true neighbours, the nearest first.

@@ -10,6 +10,7 @@ use crate::space::Space;
 use crate::{Tid, Value, sparse};
 use vector_ann_kernels::panel::Probe;
 use vector_ann_kernels::{exact, int8};
+use zerocopy::transmute_ref;
 
 /// The share of the worst case that bounds allow for: 1 makes them true bounds.
 #[derive(Clone, Copy)]
@@ -124,6 +125,8 @@ pub struct Query {
     pub point: Vec<f32>,
     /// The point's own int8 code, for matrix products.
     record: Vec<u8>,
+    scale: f32,
+    code_sum: i32,
     pub gauge: Gauge,
 }
 
@@ -155,7 +158,7 @@ impl Query {
         let rounding = if metric == Metric::Hamming { 0.0 } else { 1e-6 };
         let blur = Blur::of(Row::parse(&record));
         let gauge = Gauge { metric, slope, shift: 0.0, rounding, slack: 1e-30, stretch: 1.0, blur };
-        Query { space, point: Vec::new(), record, gauge }
+        Query::of_parts(space, Vec::new(), record, gauge)
     }
 
     /// As [`Query::of_value`], for a dense vector.
@@ -186,7 +189,7 @@ impl Query {
         let (rounding, stretch) =
             (if metric == Metric::L1 { 2.0 * rounding } else { rounding }, (point.len() as f32).sqrt());
         let gauge = Gauge { metric, slope, shift, rounding, slack: slack + 1e-30, stretch, blur };
-        Ok(Query { space: codec.space(), point, record, gauge })
+        Ok(Query::of_parts(codec.space(), point, record, gauge))
     }
 
     /// Makes a query of a stored row. Its scores are not distances. `origin` is [`Codec::origin`].
@@ -206,7 +209,12 @@ impl Query {
         let blur = Blur::of(Row::parse(&record));
         let stretch = (point.len() as f32).sqrt();
         let gauge = Gauge { metric, slope: 1.0, shift, rounding: f32::EPSILON, slack: 0.0, stretch, blur };
-        Query { space, point, record, gauge }
+        Query::of_parts(space, point, record, gauge)
+    }
+
+    fn of_parts(space: Space, point: Vec<f32>, record: Vec<u8>, gauge: Gauge) -> Query {
+        let Row { scale, code, .. } = Row::parse(&record);
+        Query { space, code_sum: int8::sum(code), point, record, scale, gauge }
     }
 
     /// Makes a query of a stored row, whose scores are [`Space::separation`].
@@ -222,7 +230,7 @@ impl Query {
     /// Against [`Targets`](crate::shortlist::Targets), it scores all but [`Gauge::own_term`].
     #[inline]
     pub fn probe(&self, limit: f32) -> Probe<'_> {
-        self.row().probe(limit)
+        Probe::with_sum(transmute_ref!(&self.record[HEAD_BYTES..]), self.code_sum, 2.0 * self.scale, limit)
     }
 
     #[inline]

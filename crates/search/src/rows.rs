@@ -158,8 +158,15 @@ impl Rows {
 
     /// The rows with their squared norms as biases.
     pub fn panel(&self) -> Panel {
+        self.panel_for(false)
+    }
+
+    /// The same, or for inner products without biases.
+    pub fn panel_for(&self, is_product: bool) -> Panel {
         let mut panel = Panel::new(self.width(), self.len());
-        panel.extend(self.iter().map(|row| (row.code, row.scale, row.norm_squared)));
+        panel.extend(
+            self.iter().map(|row| (row.code, row.scale, if is_product { 0.0 } else { row.norm_squared })),
+        );
         panel
     }
 }

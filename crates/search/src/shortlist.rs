@@ -1,7 +1,7 @@
 //! For each of many queries, the rows that may be among its nearest. Threads fill them side by side.
 
 use crate::query::{Blur, Caution, Query, Scored};
-use crate::rows::Row;
+use crate::rows::Rows;
 use crate::{Result, Tid};
 use std::collections::BinaryHeap;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -66,6 +66,7 @@ impl Shortlists {
             &mut *self.lists[query].lock().unwrap_or_else(PoisonError::into_inner);
         let ceiling = Scored::new(entry.most, ());
         if ceilings.len() < self.depth {
+            ceilings.try_reserve(self.depth.min(64))?;
             ceilings.push(ceiling);
         } else if let Some(mut highest) = ceilings.peek_mut().filter(|highest| ceiling < **highest) {
             *highest = ceiling;
@@ -76,18 +77,26 @@ impl Shortlists {
         }
         if entries.len() == entries.capacity() {
             entries.retain(|entry| entry.least <= limit);
-            entries.try_reserve_exact(entries.len().max(self.depth.min(256) + 8))?;
+            entries.try_reserve_exact(entries.len().max(2 * self.depth.min(128) + 8))?;
         }
         entries.push(entry);
         Ok(limit)
     }
 
-    /// The query's entries that are still in the running, the best score first.
-    pub fn entries(&self, query: usize) -> Vec<Entry> {
+    /// Shows `visit` the query's entries that are still in the running.
+    pub fn for_each<E>(&self, query: usize, visit: impl FnMut(&Entry) -> Result<(), E>) -> Result<(), E> {
         let (list, limit) =
             (self.lists[query].lock().unwrap_or_else(PoisonError::into_inner), self.limit(query));
-        let mut entries: Vec<Entry> =
-            list.entries.iter().filter(|entry| entry.least <= limit).copied().collect();
+        list.entries.iter().filter(|entry| entry.least <= limit).try_for_each(visit)
+    }
+
+    /// The same entries, the best score first.
+    pub fn entries(&self, query: usize) -> Vec<Entry> {
+        let mut entries = Vec::new();
+        let Ok(()) = self.for_each::<std::convert::Infallible>(query, |entry| {
+            entries.push(*entry);
+            Ok(())
+        });
         entries.sort_unstable_by_key(|entry| Scored::new(entry.score, entry.tid));
         entries
     }
@@ -98,7 +107,6 @@ pub struct Targets {
     panel: Panel,
     rows: Vec<(Tid, Blur)>,
     worst: Blur,
-    is_product: bool,
 }
 
 impl Targets {
@@ -107,32 +115,17 @@ impl Targets {
         ((1 << 18) / width).next_multiple_of(64).min(1024)
     }
 
-    pub fn new(width: usize, capacity: usize, is_product: bool) -> Targets {
-        let (panel, rows) = (Panel::new(width, capacity), Vec::with_capacity(capacity));
-        Targets { panel, rows, worst: Blur::default(), is_product }
-    }
-
-    pub fn len(&self) -> usize {
-        self.rows.len()
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.rows.is_empty()
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.panel.bytes().len() + 24 * self.len()
+    pub fn new(rows: &Rows, is_product: bool) -> Targets {
+        let worst = rows.iter().map(Blur::of).fold(Blur::default(), Blur::max);
+        Targets {
+            panel: rows.panel_for(is_product),
+            rows: rows.iter().map(|row| (row.tid, Blur::of(row))).collect(),
+            worst,
+        }
     }
 
     pub fn blur(&self, row: usize) -> Blur {
         self.rows[row].1
-    }
-
-    #[inline]
-    pub fn push(&mut self, row: Row) {
-        self.panel.push(row.code, row.scale, if self.is_product { 0.0 } else { row.norm_squared });
-        self.rows.push((row.tid, Blur::of(row)));
-        self.worst = self.worst.max(Blur::of(row));
     }
 
     /// Calls `hit` for each of the `chosen` queries and each row that may score within that query's limit.

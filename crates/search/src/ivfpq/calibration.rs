@@ -2,13 +2,14 @@
 //!
 //! Rows that training never saw serve as queries, and a true neighbour's toll is that of its list.
 
-use super::directory::{Directory, Route};
+use super::directory::Directory;
+use super::route::Route;
 pub use crate::calibration::toll_missing;
 use crate::calibration::{RANKS, Tolls, Trial};
-use crate::codec::Codec;
+use crate::codec::{Codec, Metric};
 use crate::job::{Job, Phase};
 use crate::rows::Rows;
-use crate::shortlist::{Entry, Targets};
+use crate::shortlist::Entry;
 use crate::store::Store;
 use crate::{Result, Tid};
 use serde::{Deserialize, Serialize};
@@ -35,6 +36,13 @@ impl Calibration {
         self.tolls.budget(rank, miss)
     }
 
+    /// The share of a query's nearest `rank` rows that lie beyond `budget`.
+    pub fn miss(&self, rank: f32, budget: f32) -> f32 {
+        let misses =
+            std::iter::successors(Some(1e-4), |miss| Some(miss * 1.05)).take_while(|miss| *miss < 0.5);
+        misses.into_iter().find(|miss| self.budget(rank, *miss) <= budget).unwrap_or(0.5)
+    }
+
     pub fn measure(
         store: &dyn Store,
         codec: &Codec,
@@ -45,25 +53,28 @@ impl Calibration {
         if trial.queries.is_empty() {
             return Ok(None);
         }
-        let read = |submit: &mut dyn FnMut((u32, Targets))| {
+        let read = |submit: &mut dyn FnMut((u32, Rows))| {
             directory.lists().enumerate().try_for_each(|(at, list)| {
                 job.host.progress(Phase::Calibrating, at, directory.len());
-                list.targets(store, codec, |_| true)?
-                    .into_iter()
-                    .for_each(|targets| submit((at as u32, targets)));
-                Ok(())
+                list.rows(store, false, |_| true, &mut |rows| submit((at as u32, rows)))
             })
         };
-        job.feed(read, |(list, targets)| trial.compare(list, &targets))?;
+        job.feed(read, |(list, rows)| trial.compare(list, &rows))?;
 
-        let panel = directory.panel(store)?;
-        let routed = job.map(trial.queries.iter().enumerate(), |(at, query)| {
-            let mut route = directory.route_in(&panel, query);
-            Ok((
-                tolls_of(&trial.nearest(at), &mut route, directory.len(), directory.sizes()),
-                route.nearest(),
-            ))
-        })?;
+        let router = directory.router(store, codec.metric == Metric::Ip)?;
+        let everyone: Vec<u32> = (0..trial.queries.len() as u32).collect();
+        let routed = job
+            .map(everyone.chunks(24), |some| {
+                let mut routed = Vec::new();
+                router.for_each(&trial.queries, some, |at, mut route| {
+                    routed.push((
+                        tolls_of(&trial.nearest(at), &mut route, directory.len(), directory.sizes()),
+                        route.nearest(),
+                    ));
+                });
+                Ok(routed)
+            })?
+            .concat();
         let typical_nearest =
             routed.iter().filter_map(|(_, nearest)| *nearest).sum::<f32>() / routed.len() as f32;
         let of_nearest =

@@ -1,12 +1,11 @@
-//! One list: adjacent pages of product codes, then of the same rows' records, and a tail for inserts.
+//! One list: adjacent pages of its rows' product codes, records and pointers, and a tail for inserts.
 //!
 //! The first page is also the head of the tail's chain, and holds the list's [`Summary`].
 
 use super::quantizer::Quantizer;
-use crate::codec::{Codec, Metric};
 use crate::query::Blur;
 use crate::rows::{Row, Rows};
-use crate::shortlist::Targets;
+use crate::spool::ranges;
 use crate::store::chain::{Chain, Mark};
 use crate::store::records::{Joiner, Reaper};
 use crate::store::{BODY_BYTES, Block, Extent, Page, Store, allocator};
@@ -14,6 +13,11 @@ use crate::{Result, Tid};
 use std::ops::Range;
 use vector_ann_kernels::fastscan::BLOCK_ROWS;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, transmute};
+
+/// How many records are asked for before they are needed.
+const ROWS_AHEAD: usize = 8;
+/// Unlike the packed rows, a tail has no limit on its size.
+const TAIL_PIECE_BYTES: usize = 1 << 19;
 
 /// A list in the directory.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -69,9 +73,12 @@ impl Image {
     }
 
     pub fn write(self, store: &dyn Store) -> Result<ListEntry> {
-        let records = self.rows.bytes().chunks(BODY_BYTES).map(|piece| Page::new(0, piece));
-        let (first, tag) = allocator::allocate(store, (self.pages.len() + records.len()) as u32)?;
-        for (block, mut page) in (first..).zip(self.pages.into_iter().chain(records)) {
+        let pointers: Vec<u8> = self.rows.iter().flat_map(|row| row.tid.to_bytes()).collect();
+        let pieces: Vec<&[u8]> =
+            self.rows.bytes().chunks(BODY_BYTES).chain(pointers.chunks(BODY_BYTES)).collect();
+        let (first, tag) = allocator::allocate(store, (self.pages.len() + pieces.len()) as u32)?;
+        let pages = self.pages.into_iter().chain(pieces.into_iter().map(|piece| Page::new(0, piece)));
+        for (block, mut page) in (first..).zip(pages) {
             page.tag = tag;
             store.put(block, &page);
         }
@@ -122,6 +129,15 @@ impl List {
         }
     }
 
+    /// A copy of the packed rows' pointers, as they were when the list was written.
+    pub fn pointers(&self) -> Extent {
+        Extent {
+            first: self.records().blocks().end,
+            tag: self.tag(),
+            len: self.entry.packed as usize * Tid::BYTES,
+        }
+    }
+
     pub fn tail(&self) -> Chain {
         Chain { head: self.entry.first, tag: self.tag(), stride: self.stride }
     }
@@ -129,7 +145,11 @@ impl List {
     /// Shows `visit` the records of the packed rows, in order, dead ones too.
     pub fn read_packed(&self, store: &dyn Store, visit: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
         let (records, mut joiner) = (self.records(), Joiner::new(self.stride));
-        records.pieces(store, 0..records.len, |_, piece| joiner.feed(piece, visit))
+        for (block, page) in records.blocks().zip(ranges(records.len, BODY_BYTES)) {
+            store.foresee(block + 1, 0..BODY_BYTES);
+            records.pieces(store, page, |_, piece| joiner.feed(piece, visit))?;
+        }
+        Ok(())
     }
 
     /// Shows `visit` all the records, dead ones too, and returns how far the tail had grown.
@@ -148,33 +168,73 @@ impl List {
         })
     }
 
-    /// The live rows that `keep` accepts, in panels.
-    pub fn targets(
+    /// Hands `submit` the live rows that `keep` accepts, a few megabytes at most at a time. If it accepts few, `is_sparse` spares reading the others.
+    pub fn rows(
         &self,
         store: &dyn Store,
-        codec: &Codec,
+        is_sparse: bool,
         keep: impl Fn(Tid) -> bool,
-    ) -> Result<Vec<Targets>> {
-        let (capacity, mut panels) = (Targets::capacity(codec.width()), Vec::<Targets>::new());
-        let mut expected = self.entry.packed as usize;
-        self.read(store, &mut |records| {
-            for record in records.chunks_exact(self.stride) {
-                let tid = Tid::read(record);
-                if tid != Tid::DEAD && keep(tid) {
-                    if panels.last().is_none_or(|last| last.len() == capacity) {
-                        panels.push(Targets::new(
-                            codec.width(),
-                            capacity.min(expected),
-                            codec.metric == Metric::Ip,
-                        ));
-                    }
-                    panels.last_mut().into_iter().for_each(|last| last.push(Row::parse(record)));
+        submit: &mut dyn FnMut(Rows),
+    ) -> Result<()> {
+        let mut rows = Rows::from_records(self.stride, Vec::new());
+        let add = |rows: &mut Rows, records: &[u8]| {
+            let mut start = 0;
+            for (at, record) in records.chunks_exact(self.stride).enumerate() {
+                if Tid::read(record) == Tid::DEAD || !keep(Tid::read(record)) {
+                    rows.extend(&records[start..at * self.stride])?;
+                    start = (at + 1) * self.stride;
                 }
-                expected = expected.saturating_sub(1);
             }
-            Ok(())
+            rows.extend(&records[start..])
+        };
+        if is_sparse {
+            let pointers = self.pointers().read(store, 0..self.pointers().len)?;
+            let kept =
+                pointers.chunks_exact(Tid::BYTES).enumerate().filter(|(_, pointer)| keep(Tid::read(pointer)));
+            let kept: Vec<usize> = kept.map(|(row, _)| row).collect();
+            rows.reserve(kept.len())?;
+            kept.iter().take(ROWS_AHEAD).for_each(|row| self.foresee_record(store, *row));
+            for (at, row) in kept.iter().enumerate() {
+                kept.get(at + ROWS_AHEAD).into_iter().for_each(|row| self.foresee_record(store, *row));
+                self.read_record(store, *row, |record| {
+                    if Tid::read(record) == Tid::DEAD { Ok(()) } else { rows.extend(record) }
+                })?;
+            }
+        } else {
+            rows.reserve(self.entry.packed as usize)?;
+            self.read_packed(store, &mut |records| add(&mut rows, records))?;
+        }
+        self.tail().read(store, Mark::default(), &mut |records| {
+            if rows.bytes().len() > TAIL_PIECE_BYTES {
+                submit(std::mem::replace(&mut rows, Rows::from_records(self.stride, Vec::new())));
+            }
+            add(&mut rows, records)
         })?;
-        Ok(panels)
+        submit(rows);
+        Ok(())
+    }
+
+    /// Starts loading the record of a packed row.
+    #[inline]
+    pub fn foresee_record(&self, store: &dyn Store, row: usize) {
+        let (block, start) = self.records().locate(row * self.stride);
+        store.foresee(block, start..BODY_BYTES.min(start + self.stride));
+    }
+
+    #[inline]
+    pub fn read_record(
+        &self,
+        store: &dyn Store,
+        row: usize,
+        visit: impl FnOnce(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let (records, offset) = (self.records(), row * self.stride);
+        match records.locate(offset) {
+            (block, start) if start + self.stride <= BODY_BYTES => {
+                store.read(block, self.tag(), |page| visit(&page.body[start..start + self.stride]))
+            }
+            _ => visit(&records.read(store, offset..offset + self.stride)?),
+        }
     }
 
     pub fn reap(&self, store: &dyn Store, reaper: &mut Reaper) -> Result<()> {
@@ -196,6 +256,6 @@ impl List {
     /// All of its pages.
     pub fn blocks(&self, store: &dyn Store) -> Result<Vec<Range<Block>>> {
         let tail = self.tail().pages(store)?.0.into_iter().map(|block| block..block + 1);
-        Ok(tail.chain([self.code_blocks(), self.records().blocks()]).collect())
+        Ok(tail.chain([self.code_blocks(), self.records().blocks(), self.pointers().blocks()]).collect())
     }
 }

@@ -5,6 +5,7 @@ pub mod calibration;
 pub mod directory;
 pub mod list;
 pub mod quantizer;
+pub mod route;
 mod search;
 mod vacuum;
 
@@ -122,7 +123,7 @@ impl Method for Ivfpq {
             rows += census.live();
             unpacked += census.unpacked;
             pages[0] += list.code_blocks().len();
-            pages[1] += list.records().blocks().len();
+            pages[1] += list.records().blocks().len() + list.pointers().blocks().len();
             pages[2] += census.tail_pages;
         }
         let model = &directory.model;

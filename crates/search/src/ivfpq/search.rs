@@ -4,14 +4,15 @@
 //! there. Nothing is thrown away, so the search can go on for as long as it is asked.
 
 use super::calibration::LIST_MISS_SHARE;
-use super::directory::{Directory, Route, Stop};
+use super::directory::Directory;
 use super::list::{List, Summary};
 use super::quantizer::{Tables, blocks_in, deviations_for};
+use super::route::{Route, Stop};
 use crate::index::{Candidates, Effort, Want};
 use crate::query::{Caution, Query, Scored};
 use crate::rows::{HEAD_BYTES, Row};
+use crate::store::Store;
 use crate::store::chain::Mark;
-use crate::store::{BODY_BYTES, Store};
 use crate::{Error, Result, Tid};
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -20,10 +21,12 @@ use vector_ann_kernels::select::Smallest;
 
 /// Rows are refined this many at a time, so that their waits for memory overlap.
 const REFINE_BATCH: usize = 8;
+/// How much of the next page of codes is asked for while one is scanned.
+const FORESEEN_BYTES: usize = 2048;
 
 pub struct Search {
     directory: Directory,
-    route: Route,
+    route: Route<'static>,
     next_stop: Option<Stop>,
     effort: Effort,
     k: usize,
@@ -103,11 +106,12 @@ impl Search {
         self.blocks.try_reserve(blocks)?;
         self.coded.try_reserve(blocks)?;
         let (mut tail, mut offset, mut first_row) = (None, 0.0, 0);
-        let mut pins = list.code_blocks().map(|block| store.pin(block));
-        let mut next = pins.next();
-        while let Some(pin) = next {
-            next = pins.next().inspect(|next| next.prefetch(0..256));
-            pin.read(list.tag(), |page| {
+        self.next_stop = self.route.next(self.directory.sizes());
+        let after = self.next_stop.map(|next| self.directory.list(next.list).code_blocks().start);
+        for block in list.code_blocks() {
+            let next = Some(block + 1).filter(|next| list.code_blocks().contains(next)).or(after);
+            next.into_iter().for_each(|next| store.foresee(next, 0..FORESEEN_BYTES));
+            store.read(block, list.tag(), |page| {
                 if tail.is_none() {
                     tail = Some(page.next);
                     // The codes describe the int8 rows, which have errors of their own.
@@ -135,7 +139,6 @@ impl Search {
             self.rows_scanned += records.len() / self.stride;
             records.chunks_exact(self.stride).try_for_each(|record| self.accept(query, record))
         })?;
-        self.next_stop = self.route.next(self.directory.sizes());
         Ok(())
     }
 
@@ -154,21 +157,13 @@ impl Search {
         let batch = [(); REFINE_BATCH].map(|()| {
             let at = self.coded.peek().filter(|score| *score <= limit).and_then(|_| self.coded.pop())?;
             let (list, first_row) = self.blocks[at / BLOCK_ROWS];
-            let records = self.probed[list as usize].records();
-            let offset = (first_row as usize + at % BLOCK_ROWS) * self.stride;
-            let (block, start) = records.locate(offset);
-            let pin = store.pin(block);
-            pin.prefetch(start..BODY_BYTES.min(start + self.stride));
-            Some((pin, records, offset, start))
+            let (list, row) = (self.probed[list as usize], first_row as usize + at % BLOCK_ROWS);
+            list.foresee_record(store, row);
+            Some((list, row))
         });
-        let (stride, waiting) = (self.stride, self.refined.len());
-        let count = batch.iter().flatten().count();
-        for (pin, records, offset, start) in batch.into_iter().flatten() {
-            if start + stride <= BODY_BYTES {
-                pin.read(records.tag, |page| self.accept(query, &page.body[start..start + stride]))?;
-            } else {
-                self.accept(query, &records.read(store, offset..offset + stride)?)?;
-            }
+        let (count, waiting) = (batch.iter().flatten().count(), self.refined.len());
+        for (list, row) in batch.into_iter().flatten() {
+            list.read_record(store, row, |record| self.accept(query, record))?;
         }
         self.rows_refined += count;
         self.dead_refined += count - (self.refined.len() - waiting);

@@ -5,7 +5,6 @@
 
 use super::Settings;
 use super::direct::FEWEST_TO_CODE;
-use super::lists::sample_size;
 use crate::Result;
 use crate::codec::Metric;
 use crate::index::{Index, MAX_DIMENSIONS, MethodId};
@@ -35,6 +34,7 @@ pub struct Costs {
     estimate: Estimate,
     /// The lists of an ivfpq index, and its calibration.
     lists: Option<(f64, Option<Calibration>)>,
+    has_index: bool,
     dimensions: f64,
     queries: f64,
     threads: f64,
@@ -53,7 +53,15 @@ impl Costs {
         let model = ivfpq.and_then(|index| Some(Model::read(index.store(), index.codec()?))).transpose()?;
         let lists = model.map(|model| (model.lists as f64, model.calibration));
         let (dimensions, queries, threads) = (dimensions as f64, queries as f64, threads as f64);
-        Ok(Costs { settings: *settings, estimate, lists, dimensions, queries, threads })
+        Ok(Costs {
+            settings: *settings,
+            estimate,
+            lists,
+            has_index: index.is_some(),
+            dimensions,
+            queries,
+            threads,
+        })
     }
 
     pub fn for_queries(&self, queries: usize) -> Costs {
@@ -107,6 +115,17 @@ impl Costs {
             + self.offers(rows) * (60.0 + 4.0 * exact)
     }
 
+    /// The cheapest strategy.
+    pub fn best(&self, rows: f64) -> f64 {
+        let by_index = match self.estimate {
+            _ if !self.has_index => f64::INFINITY,
+            Estimate { is_whole_table: true, .. } => self.lists(rows).min(self.single(rows)),
+            Estimate { can_test: true, .. } => (self.scan() + self.selected(rows)).min(self.single(rows)),
+            _ => self.scan() + self.selected(rows),
+        };
+        by_index.min(self.reading(rows))
+    }
+
     pub fn scan(&self) -> f64 {
         self.estimate.scan_nanos
     }
@@ -124,7 +143,7 @@ impl Costs {
 
     /// The best way on from a selection, with what selecting adds to the scan.
     pub fn selected(&self, rows: f64) -> f64 {
-        rows * 120.0 + self.fetching(rows).min(self.lists_among(rows, true))
+        rows * 120.0 + self.fetching(rows).min(self.lists(rows))
     }
 
     /// The rows in the lists that hold a query's nearest `rank` of `rows`.
@@ -149,21 +168,15 @@ impl Costs {
 
     /// Through the lists of the table's index.
     pub fn lists(&self, rows: f64) -> f64 {
-        self.lists_among(rows, !self.estimate.is_whole_table)
-    }
-
-    fn lists_among(&self, rows: f64, is_selection: bool) -> f64 {
         let Some((lists, _)) = self.lists else { return f64::INFINITY };
         let table_rows = self.estimate.table_rows.max(rows).max(1.0);
         let share = self.rows_probed(self.k() * table_rows / rows.max(1.0), table_rows) / table_rows;
-        let sampled =
-            if is_selection { (sample_size(self.settings.k) as f64 / self.queries).min(1.0) } else { 0.0 };
-        let share_read = if is_selection { 1.0 } else { 1.0 - (-share * self.queries).exp() };
+        let share_read = 1.0 - (-share * self.queries).exp();
         let read = share_read
             * (table_rows * (6.0 + self.dimensions / 40.0) + rows * (8.0 + self.dimensions / 12.0));
         let verified = (self.queries * self.k() * if self.settings.is_exact() { 2.5 } else { 1.2 })
             .min(self.queries * rows);
-        let compare = self.through_lists(lists, rows * (share + sampled).min(1.0));
+        let compare = self.through_lists(lists, rows * share);
         50_000.0 + self.overlapped(read, compare) + verified.min(rows) * self.fetch() + verified * 100.0
     }
 

@@ -9,7 +9,7 @@ use crate::codec::{Codec, Metric, Uncoded};
 use crate::index::{Found, MAX_DIMENSIONS, Nearest};
 use crate::job::Job;
 use crate::query::Caution;
-use crate::rows::Row;
+use crate::rows::Rows;
 use crate::shortlist::Targets;
 use crate::{Result, Tid};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -56,10 +56,16 @@ pub fn join(
         settings.metric != Metric::L1 && todo.len() >= FEWEST_TO_CODE && dimensions <= MAX_DIMENSIONS;
     let quick_rows = (if may_code { 1 << 33 } else { 1 << 29 }) / (todo.len() * dimensions).max(1);
     let (chunk_rows, mut targets) = (Targets::capacity(dimensions).min(quick_rows.max(16)), 0);
+    let mut skipped = 0;
 
     let produce = |submit: &mut dyn FnMut(Chunk)| {
         let mut chunk = Chunk::default();
         let mut hand_over = |chunk: Chunk| {
+            // Out of time, the answers are the nearest of the targets that came first.
+            if targets >= settings.k && settings.deadline.is_some_and(|deadline| Instant::now() > deadline) {
+                skipped += chunk.keys.len();
+                return Ok(());
+            }
             targets += chunk.keys.len();
             if may_code && targets >= FEWEST_TO_CODE && comparison.coded.get().is_none() {
                 let codec = queries.fit_codec(settings.metric);
@@ -81,6 +87,9 @@ pub fn join(
     };
     job.feed(produce, |chunk| comparison.compare(&chunk))?;
     report.used("all pairs", if targets > 0 { todo.len() } else { 0 });
+    if skipped > 0 {
+        report.estimated_recall = Some(targets as f32 / (targets + skipped) as f32);
+    }
     report.compared += targets * todo.len();
     report.spent("read and compare targets", start);
     Ok(())
@@ -115,15 +124,12 @@ impl Comparison<'_> {
         let Some((codec, coded)) = self.coded.get() else {
             return self.todo.iter().try_for_each(|query| self.offer_all(*query, chunk, all()));
         };
-        let mut targets = Targets::new(codec.width(), chunk.keys.len(), codec.metric == Metric::Ip);
-        let (mut point, mut record) = (Vec::new(), vec![0; codec.stride()]);
+        let (mut rows, mut point) = (Rows::new(codec.width()), Vec::new());
+        rows.reserve(chunk.keys.len())?;
         let (mut zero, mut remote) = (Vec::new(), Vec::new());
         for (row, vector) in chunk.values.chunks_exact(codec.dimensions()).enumerate() {
             match codec.place(vector, &mut point) {
-                Ok(()) => {
-                    Row::encode(Tid(row as u64), &point, &mut record);
-                    targets.push(Row::parse(&record));
-                }
+                Ok(()) => rows.push(Tid(row as u64), &point)?,
                 Err(Uncoded::Zero) => zero.push(row),
                 Err(Uncoded::Remote) => remote.push(row),
             }
@@ -133,12 +139,18 @@ impl Comparison<'_> {
             if self.settings.is_exact() { Caution::CERTAIN } else { Caution::deviations(5.0, codec.width()) };
         let limit = |at: usize| coded.queries[at].gauge.score(self.radius(coded.numbers[at]));
         let everyone: Vec<u32> = (0..coded.queries.len() as u32).collect();
-        targets.compare(&coded.queries, &everyone, caution, limit, |at, _, entry| {
-            if entry.least <= limit(at) {
-                self.offer(coded.numbers[at], chunk, entry.tid.0 as usize)?;
-            }
-            Ok(limit(at))
-        })?;
+        Targets::new(&rows, codec.metric == Metric::Ip).compare(
+            &coded.queries,
+            &everyone,
+            caution,
+            limit,
+            |at, _, entry| {
+                if entry.least <= limit(at) {
+                    self.offer(coded.numbers[at], chunk, entry.tid.0 as usize)?;
+                }
+                Ok(limit(at))
+            },
+        )?;
 
         if !(zero.is_empty() && remote.is_empty()) {
             for query in &coded.numbers {

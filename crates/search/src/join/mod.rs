@@ -3,6 +3,8 @@
 //! After Günther, Thiele and Lehner, "Fast Approximated Nearest Neighbor Joins For Relational Database
 //! Systems", BTW 2019. This file chooses among the strategies; `docs/join.md` describes them.
 
+mod choices;
+mod compare;
 mod confidence;
 mod cost;
 mod direct;
@@ -10,6 +12,7 @@ mod lists;
 mod product;
 mod queries;
 mod report;
+mod rounds;
 mod scratch;
 mod single;
 mod verify;
@@ -26,6 +29,7 @@ use crate::spool::Spool;
 use crate::{Result, Tid, TidSet};
 use cost::Costs;
 use scratch::ScratchIndex;
+use std::time::Instant;
 use verify::{Selection, Side};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -66,6 +70,8 @@ pub struct Settings {
     /// `pvf * k` candidates are verified for each query.
     pub pvf: Option<f32>,
     pub codes: Codes,
+    /// Takes over from `recall`: the best recall that the join can reach by then.
+    pub deadline: Option<Instant>,
 }
 
 impl Settings {
@@ -81,6 +87,7 @@ impl Settings {
             confidence: 0.8,
             pvf: None,
             codes,
+            deadline: None,
         }
     }
 
@@ -136,6 +143,8 @@ pub struct Join<'a> {
     /// It holds every target that has a vector, under the join's metric.
     index: Option<&'a Index>,
     known: Known<'a>,
+    /// How many queries there may be in all, for sharing out the time before a deadline.
+    pub expected_queries: f64,
     pub report: Report,
 }
 
@@ -151,11 +160,23 @@ impl<'a> Join<'a> {
             |index: &&Index| !settings.uses_product_codes() || index.method_id() == MethodId::Ivfpq;
         let index =
             index.filter(|index| index.codec().is_some() && settings.metric != Metric::L1).filter(has_lists);
-        Join { settings, job, source, index, known: Known::Nothing, report: Report::default() }
+        Join {
+            settings,
+            job,
+            source,
+            index,
+            known: Known::Nothing,
+            expected_queries: 0.0,
+            report: Report::default(),
+        }
     }
 
     /// Each query's nearest targets, in order. Unless `is_last`, more batches will follow.
     pub fn run(&mut self, queries: &Queries, is_last: bool) -> Result<Vec<Vec<Found>>> {
+        let asked = self.settings;
+        if let Some(deadline) = asked.deadline {
+            self.fit_into(deadline, queries, is_last)?;
+        }
         let mut answers = Answers::new(&self.settings, queries.len());
         let mut todo: Vec<u32> = (0..queries.len() as u32).collect();
         self.report.queries += queries.len();
@@ -168,12 +189,31 @@ impl<'a> Join<'a> {
                 None => self.by_reading(queries, &todo, is_last, &mut answers)?,
             }
         }
+        self.settings = asked;
         Ok(answers.0.into_iter().map(Nearest::into_sorted).collect())
     }
 
     /// For another join on the same targets, between two batches of this one.
     pub fn source(&mut self) -> &mut dyn Source {
         self.source
+    }
+
+    /// Sets this batch's share of the time, and the highest recall that is sure to fit. Strategies use the rest.
+    fn fit_into(&mut self, deadline: Instant, queries: &Queries, is_last: bool) -> Result<()> {
+        let batches = if is_last {
+            1.0
+        } else {
+            ((self.expected_queries - self.report.queries as f64) / queries.len() as f64).max(2.0)
+        };
+        let time = deadline.saturating_duration_since(Instant::now()).div_f64(batches);
+        let (asked, rows) = (self.settings, self.source.estimate().rows);
+        for recall in [1.0, 0.99, 0.95, 0.9, 0.8, 0.65, 0.5] {
+            self.settings = Settings { recall, deadline: Some(Instant::now() + time), ..asked }.settled();
+            if 2.0 * self.costs(queries, queries.len())?.best(rows) < time.as_nanos() as f64 {
+                break;
+            }
+        }
+        Ok(())
     }
 
     fn costs(&self, queries: &Queries, count: usize) -> Result<Costs> {
@@ -284,7 +324,12 @@ impl<'a> Join<'a> {
         answers: &mut Answers,
     ) -> Result<()> {
         let (settings, job, costs) = (&self.settings, self.job, self.costs(queries, todo.len())?);
-        let enough = costs.rows_worth_indexing();
+        let fits = |deadline: Instant| {
+            costs.reading(self.source.estimate().rows)
+                < deadline.saturating_duration_since(Instant::now()).as_nanos() as f64
+        };
+        let enough =
+            if settings.deadline.is_none_or(fits) { costs.rows_worth_indexing() } else { f64::INFINITY };
         if let Known::Nothing = self.known {
             // Later batches need all the targets again.
             let streamed = if is_last && self.source.estimate().rows < enough { enough as usize } else { 0 };

@@ -74,6 +74,7 @@ impl CodedTargets {
 
 /// The tables of a batch of queries.
 pub struct Scorer {
+    pub centroids: Rows,
     long: Vec<Tables>,
     /// Each two LONG tables fused, if those are to be used.
     short: Vec<Vec<[u8; 256]>>,
@@ -82,7 +83,7 @@ pub struct Scorer {
 }
 
 impl Scorer {
-    pub fn new(quantizer: &Quantizer, queries: &[Query], settings: &Settings) -> Result<Scorer> {
+    pub fn new(quantizer: &Quantizer, centroids: Rows, queries: &[Query], settings: &Settings) -> Scorer {
         let long: Vec<Tables> = queries.iter().map(|query| quantizer.tables(query)).collect();
         // A byte shuffle does 16 to 64 LONG look-ups at once, and nothing does that for SHORT ones.
         let is_short = settings.codes == Codes::Short
@@ -93,11 +94,12 @@ impl Scorer {
             .filter(|_| is_short)
             .map(|tables| tables.entries.as_chunks().0.iter().map(fuse).collect());
         let by_bounds = settings.method == JoinMethod::PqVerify && settings.pvf.is_none();
-        Ok(Scorer {
+        Scorer {
+            centroids,
             short: short.collect(),
             long,
             deviations: if by_bounds { deviations_for(1.0 - settings.recall) } else { 0.0 },
-        })
+        }
     }
 
     pub fn name(&self) -> &'static str {
@@ -107,7 +109,7 @@ impl Scorer {
     pub fn compare(
         &self,
         targets: &CodedTargets,
-        centroid: Row,
+        list: usize,
         queries: &[Query],
         chosen: &[u32],
         shortlists: &Shortlists,
@@ -121,7 +123,7 @@ impl Scorer {
         let mut scores = [0.0; BLOCK_ROWS];
         for at in chosen.iter().map(|at| *at as usize) {
             let (query, tables) = (&queries[at], &self.long[at]);
-            let base = query.score(centroid);
+            let base = query.score(self.centroids.get(list));
             let margin = self.deviations * tables.deviation(base);
             let caution = Caution::deviations(self.deviations, query.point.len());
             let (scale, mut limit) = (tables.scale(margin), shortlists.limit(at));

@@ -17,6 +17,9 @@ pub struct Report {
     pub fell_short: usize,
     /// What a sample of the queries, or else the index's calibration, says that the chosen lists hold.
     pub estimated_recall: Option<f32>,
+    /// The mean number of targets compared with a query, and verified for it, over k.
+    pub alpha: Option<f32>,
+    pub pvf: Option<f32>,
     pub codes: Option<&'static str>,
     pub phases: Vec<(&'static str, Duration)>,
 }

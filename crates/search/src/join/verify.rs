@@ -63,10 +63,11 @@ impl Side<'_> {
         }
     }
 
-    /// Shows `visit` each pair of `candidates` whose row is a target. Rows must not repeat for a query.
+    /// Shows `visit` each pair of `candidates` whose row is a target. It tells `foresee` a row ahead.
     pub fn verify<T: Copy>(
         &mut self,
         mut candidates: Vec<(Tid, T)>,
+        foresee: impl Fn(T),
         mut visit: impl FnMut(T, Key, &[f32]) -> Result<()>,
     ) -> Result<()> {
         candidates.sort_unstable_by_key(|candidate| candidate.0);
@@ -75,6 +76,7 @@ impl Side<'_> {
             let some: Vec<_> = rows.by_ref().take(4096).collect();
             let tids: Vec<Tid> = some.iter().map(|pairs| pairs[0].0).collect();
             self.fetch(&tids, |at, key, vector| {
+                some.get(at + 1).into_iter().flat_map(|next| *next).for_each(|pair| foresee(pair.1));
                 some[at].iter().try_for_each(|pair| visit(pair.1, key, vector))
             })?;
         }

@@ -57,8 +57,8 @@ impl Chain {
 
     fn refill(&self, store: &dyn Store, room: Block, records: &[u8]) -> Result<bool> {
         let mut found = NO_BLOCK;
-        self.walk(store, room, |block, page| {
-            found = if page.room() >= records.len() { block } else { NO_BLOCK };
+        self.walk(store, room, |block, bytes| {
+            found = if bytes.len() + records.len() <= BODY_BYTES { block } else { NO_BLOCK };
             Ok(found == NO_BLOCK)
         })?;
         if found != room {
@@ -74,21 +74,25 @@ impl Chain {
         Ok(())
     }
 
-    /// Visits the pages from `block` down, for as long as `visit` returns true.
+    /// Visits the pages from `block` down, for as long as `visit` returns true. No page is locked meanwhile.
     fn walk(
         &self,
         store: &dyn Store,
         mut block: Block,
-        mut visit: impl FnMut(Block, &Page) -> Result<bool>,
+        mut visit: impl FnMut(Block, &[u8]) -> Result<bool>,
     ) -> Result<()> {
-        let mut steps: u32 = 0;
+        let (mut steps, mut bytes) = (0u32, Vec::new());
         while block != NO_BLOCK {
             steps += 1;
             if steps.is_multiple_of(1024) && steps > store.page_count() {
                 return Err(Error::Damaged(block, "its chain of pages has a loop"));
             }
-            block = store
-                .read(block, self.tag, |page| Ok(if visit(block, page)? { page.next } else { NO_BLOCK }))?;
+            let next = store.read(block, self.tag, |page| {
+                page.bytes().clone_into(&mut bytes);
+                Ok(page.next)
+            })?;
+            store.foresee(next, 0..0);
+            block = if visit(block, &bytes)? { next } else { NO_BLOCK };
         }
         Ok(())
     }
@@ -106,12 +110,12 @@ impl Chain {
         visit: &mut dyn FnMut(&[u8]) -> Result<()>,
     ) -> Result<Mark> {
         let (mut joiner, mut mark) = (Joiner::new(self.stride), Mark { top, used: 0 });
-        self.walk(store, top, |block, page| {
+        self.walk(store, top, |block, bytes| {
             if block == top {
-                mark.used = page.bytes().len();
+                mark.used = bytes.len();
             }
             let seen = if block == since.top { since.used } else { 0 };
-            joiner.feed(page.bytes().get(seen..).unwrap_or_default(), visit)?;
+            joiner.feed(bytes.get(seen..).unwrap_or_default(), visit)?;
             Ok(block != since.top)
         })?;
         Ok(mark)
@@ -130,7 +134,7 @@ impl Chain {
     pub fn pages(&self, store: &dyn Store) -> Result<(Vec<Block>, usize)> {
         let (mut blocks, mut bytes) = (Vec::new(), 0);
         self.walk(store, self.top(store)?, |block, page| {
-            bytes += page.bytes().len();
+            bytes += page.len();
             crate::error::push(&mut blocks, block).map(|()| true)
         })?;
         Ok((blocks, bytes / self.stride))

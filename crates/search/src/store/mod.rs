@@ -97,6 +97,8 @@ pub trait Store {
     fn unpin_page(&self, handle: u32);
     /// Starts loading the page's head and part of its body into the CPU's cache.
     fn prefetch_page(&self, handle: u32, body: Range<usize>);
+    /// As `prefetch_page`, for a page that is not pinned yet, as far as that can be done without waiting.
+    fn foresee(&self, _block: Block, _body: Range<usize>) {}
     /// Calls `read` under a share lock.
     fn read_page(&self, handle: u32, read: &mut dyn FnMut(&Page));
     /// Locks up to four pages, in the order given. If `change` returns true its changes are logged as one
