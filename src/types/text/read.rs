@@ -66,9 +66,12 @@ impl<'a> Reader<'a> {
     #[inline(always)]
     fn float(&mut self) -> f32 {
         self.wrapped(|reader| {
-            let Ok((value, len)) = fast_float2::parse_partial::<f32, _>(reader.rest) else {
+            let Ok((mut value, mut len)) = fast_float2::parse_partial::<f32, _>(reader.rest) else {
                 reader.expected("a number")
             };
+            if let Some(b'x' | b'X') = reader.rest.get(len) {
+                (value, len) = reader.hexadecimal();
+            }
             let (digits, rest) = reader.rest.split_at(len);
             // A sparse vector would lose the entry.
             let vanished = reader.kind == Kind::Sparsevec && value == 0.0;
@@ -82,6 +85,14 @@ impl<'a> Reader<'a> {
             reader.rest = rest;
             value
         })
+    }
+
+    /// A number such as `0x1.8p3`, and its length.
+    #[cold]
+    fn hexadecimal(&self) -> (f32, usize) {
+        let (start, mut end) = (self.rest.as_ptr().cast(), std::ptr::null_mut());
+        // SAFETY: `rest` is the tail of a C string, and `end` is set to a place in it.
+        unsafe { (libc::strtof(start, &mut end), end.offset_from_unsigned(start)) }
     }
 
     /// Saturates, so that a huge number gets the error of one that is just too large.
@@ -210,7 +221,10 @@ impl<'a> Reader<'a> {
 
 /// Tells a number that overflowed or underflowed from one written as infinity, NaN or zero.
 pub fn has_non_zero_digit(number: &[u8]) -> bool {
-    number.iter().take_while(|byte| !matches!(byte, b'e' | b'E')).any(|byte| matches!(byte, b'1'..=b'9'))
+    let is_hexadecimal = number.iter().any(|byte| matches!(byte, b'x' | b'X'));
+    let (radix, exponent) = if is_hexadecimal { (16, 'p') } else { (10, 'e') };
+    let digits = number.iter().map(|byte| byte.to_ascii_lowercase() as char).take_while(|c| *c != exponent);
+    digits.filter_map(|digit| digit.to_digit(radix)).any(|digit| digit > 0)
 }
 
 /// The start of a user's text, for a message. Bytes that are not UTF-8 are left out.
