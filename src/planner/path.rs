@@ -113,11 +113,7 @@ unsafe fn search_path(
 
         // The search falls back on the exact plans' own steps, so it is never much worse than they are, and
         // where the estimates are wrong it is far better. So it undercuts them.
-        let rivals = items::<Path>(rel.pathlist).chain(items(rel.partial_pathlist));
-        let rival = rivals
-            .filter(|path| (**path).param_info.is_null())
-            .map(|path| (*path).total_cost)
-            .fold(f64::MAX, f64::min);
+        let rival = cheapest_exact(root, rel, k);
         let custom = new_node::<pg_sys::CustomPath>();
         let path = &mut custom.path;
         (path.pathtype, path.parent, path.pathtarget) =
@@ -131,13 +127,30 @@ unsafe fn search_path(
             + (path.rows * each_row).min(if shape.is_bounded {
                 0.05 * rival
             } else {
-                4.0 * rival + rel.rows
+                4.0 * cheapest_exact(root, rel, f64::INFINITY) + rel.rows
             });
         custom.flags = pg_sys::CUSTOMPATH_SUPPORT_PROJECTION;
         custom.custom_paths = list_of(bitmap.map(|(path, ..)| path));
         custom.custom_private = list_of([spec.to_list(), expressions.to_list()]);
         custom.methods = &METHODS.0;
         (&raw mut *custom).cast()
+    }
+}
+
+/// The least that an exact plan costs for the first `k` rows. One that has the order stops after them.
+unsafe fn cheapest_exact(root: &PlannerInfo, rel: &RelOptInfo, k: f64) -> f64 {
+    // SAFETY: as in `offer`.
+    unsafe {
+        let cost = |path: &Path| {
+            let is_ordered =
+                items::<pg_sys::PathKey>(path.pathkeys).next() == items(root.query_pathkeys).next();
+            let share = if is_ordered { (k / path.rows).min(1.0) } else { 1.0 };
+            path.startup_cost + share * (path.total_cost - path.startup_cost)
+        };
+        let paths = items::<Path>(rel.pathlist).chain(items(rel.partial_pathlist)).map(|path| &*path);
+        let exact =
+            paths.filter(|path| path.param_info.is_null() && path.pathtype != pg_sys::NodeTag::T_CustomScan);
+        exact.map(cost).fold(f64::MAX, f64::min)
     }
 }
 

@@ -24,28 +24,24 @@ impl Shape {
     pub unsafe fn of(root: &PlannerInfo) -> Option<Shape> {
         // SAFETY: the caller's promise.
         unsafe {
-            let query = &*root.parse;
-            let reads_every_row = query.hasAggs
-                || root.hasHavingQual
-                || [query.groupClause, query.groupingSets, query.distinctClause]
-                    .iter()
-                    .any(|clause| !clause.is_null());
-            if query.limitCount.is_null()
-                || downcast::<pg_sys::Const>(query.limitCount).is_some_and(|limit| limit.constisnull)
-                || [query.limitCount, query.limitOffset]
+            let (query, limited) = (&*root.parse, limited_query(root)?);
+            if downcast::<pg_sys::Const>(limited.limitCount).is_some_and(|limit| limit.constisnull)
+                || [limited.limitCount, limited.limitOffset]
                     .iter()
                     .any(|part| pg_sys::contain_volatile_functions(*part))
-                || reads_every_row
+                || reads_every_row(root)
                 || root.query_pathkeys.is_null()
             {
                 return None;
             }
-            let is_bounded = pg_sys::bms_membership(root.all_baserels)
-                == pg_sys::BMS_Membership::BMS_SINGLETON
-                && query.rowMarks.is_null()
-                && !query.hasTargetSRFs;
-            let with_ties = query.limitOption == pg_sys::LimitOption::LIMIT_OPTION_WITH_TIES;
-            let (keys, sort_keys) = (cells(root.query_pathkeys).len(), cells(root.sort_pathkeys).len());
+            let is_bounded = passes_rows_on(root);
+            // The sort that a stream needs goes under the query's own LIMIT.
+            if !is_bounded && query.limitCount.is_null() {
+                return None;
+            }
+            let with_ties = limited.limitOption == pg_sys::LimitOption::LIMIT_OPTION_WITH_TIES;
+            let keys =
+                [root.query_pathkeys, root.sort_pathkeys, limited.sortClause].map(|keys| cells(keys).len());
             if query.hasWindowFuncs {
                 let is_prefix = |keys, of| pg_sys::pathkeys_contained_in(keys, of);
                 // Above a join, only the LIMIT's own rows reach the window: too few to break ties among.
@@ -56,8 +52,53 @@ impl Shape {
                     return None;
                 }
             }
-            Some(Shape { is_bounded, ties: with_ties || keys > 1 || sort_keys > 1 })
+            Some(Shape { is_bounded, ties: with_ties || keys.iter().any(|keys| *keys > 1) })
         }
+    }
+}
+
+unsafe fn reads_every_row(root: &PlannerInfo) -> bool {
+    // SAFETY: every planner has its query.
+    let query = unsafe { &*root.parse };
+    let groupings = [query.groupClause, query.groupingSets, query.distinctClause];
+    query.hasAggs || root.hasHavingQual || groupings.iter().any(|clause| !clause.is_null())
+}
+
+/// Whether each row that the query's one scan returns becomes one row of its result.
+unsafe fn passes_rows_on(root: &PlannerInfo) -> bool {
+    // SAFETY: every planner has its query, and a null set is an empty one.
+    let (query, tables) = unsafe { (&*root.parse, pg_sys::bms_num_members(root.all_baserels)) };
+    tables == 1 && query.rowMarks.is_null() && !query.hasTargetSRFs
+}
+
+/// The query whose LIMIT cuts `root`'s rows: its own, or the one around it if that takes them as they come,
+/// as in `SELECT * FROM ordered_view LIMIT 10`.
+unsafe fn limited_query<'a>(root: &PlannerInfo) -> Option<&'a pg_sys::Query> {
+    // SAFETY: once a query has its set of relations, the only subqueries still to be planned are in FROM.
+    unsafe {
+        let query = &*root.parse;
+        if !query.limitCount.is_null() {
+            return Some(query);
+        }
+        let parent =
+            root.parent_root.as_ref().filter(|parent| passes_rows_on(parent) && !reads_every_row(parent))?;
+        let (outer, at) = (&*parent.parse, pg_sys::bms_singleton_member(parent.all_baserels) as usize);
+        let (rel, entry) = (&**parent.simple_rel_array.add(at), &**parent.simple_rte_array.add(at));
+        let is_inner_order = |key: *mut pg_sys::SortGroupClause| {
+            let own = items::<pg_sys::SortGroupClause>(query.sortClause).next()?;
+            let column = downcast::<pg_sys::Var>(pg_sys::get_sortgroupclause_expr(key, outer.targetList))?;
+            let is_same = column.varattno == (*pg_sys::get_sortgroupclause_tle(own, query.targetList)).resno;
+            Some(is_same && ((*key).sortop, (*key).nulls_first) == ((*own).sortop, (*own).nulls_first))
+        };
+        let takes_them = entry.rtekind == pg_sys::RTEKind::RTE_SUBQUERY
+            && !entry.inh
+            && rel.baserestrictinfo.is_null()
+            && !outer.hasWindowFuncs
+            && items(outer.sortClause).next().is_none_or(|key| is_inner_order(key) == Some(true));
+        let is_shareable =
+            ![outer.limitCount, outer.limitOffset].iter().any(|part| pg_sys::contain_subplans(*part));
+        (takes_them && is_shareable && query.limitOffset.is_null() && !outer.limitCount.is_null())
+            .then_some(outer)
     }
 }
 
@@ -81,7 +122,7 @@ unsafe fn only_ranks(root: &PlannerInfo) -> bool {
 /// LIMIT plus OFFSET, as a `bigint` expression that is never null and cannot overflow.
 ///
 /// # Safety
-/// The query has a LIMIT.
+/// The query has a [`Shape`].
 pub unsafe fn rows_needed(root: &mut PlannerInfo) -> *mut Node {
     use pg_sys::MinMaxOp::{IS_GREATEST, IS_LEAST};
     // SAFETY: both parts are `bigint` expressions, and these nodes take and return that type.
@@ -95,7 +136,7 @@ pub unsafe fn rows_needed(root: &mut PlannerInfo) -> *mut Node {
             node.args = list_of([part, constant(bound).cast()]);
             (&raw mut *node).cast::<Node>()
         };
-        let query = &*root.parse;
+        let query = limited_query(root).expect("the query has a shape");
         if query.limitOffset.is_null() && downcast::<pg_sys::Const>(query.limitCount).is_some() {
             return query.limitCount;
         }
