@@ -73,7 +73,7 @@ unsafe extern "C-unwind" fn add_row(
 }
 
 fn new_builder<'a>(index: IndexRelation, store: Rc<dyn Store>, job: &'a Job) -> Builder<'a> {
-    Builder::new(store, index.method.id, index.distance().metric, options::of(index), job)
+    Builder::new(store, index.algorithm(), index.distance().metric, options::of(index), job)
 }
 
 #[pg_guard]

@@ -22,6 +22,9 @@ use std::rc::Rc;
 use vector_ann_search::codec::Metric;
 use vector_ann_search::index::{Effort, Index, MethodId};
 
+/// What pgvector gives an `ivfflat` index that names no number.
+const PGVECTOR_LISTS: u32 = 100;
+
 pub struct AccessMethod {
     id: MethodId,
     /// The setting that, if not zero, takes over from the target recall.
@@ -159,8 +162,18 @@ impl IndexRelation {
         })
     }
 
+    /// `ivfflat` on bits is a graph: lists would hold a byte for each bit, and could not take 64,000 of them.
+    fn algorithm(self) -> MethodId {
+        // SAFETY: the index is open, and has one column.
+        if unsafe { *(*self.relation).rd_opcintype } == pg_sys::BITOID {
+            MethodId::Hnsw
+        } else {
+            self.method.id
+        }
+    }
+
     pub fn has_lists(self) -> bool {
-        self.method.id == MethodId::Ivfpq
+        self.algorithm() == MethodId::Ivfpq
     }
 
     fn buffers(self) -> Buffers {
@@ -174,10 +187,17 @@ impl IndexRelation {
 
     /// What the settings ask of a search; `None` is exact.
     pub fn effort(self) -> Option<Effort> {
-        match (self.method.knob.get(), TARGET_RECALL.get() as f32) {
-            (0, recall) => (recall < 1.0).then_some(Effort::Recall(recall)),
-            (manual, _) => Some(Effort::Manual(manual as u32)),
-        }
+        let target = TARGET_RECALL.get() as f32;
+        let recall = match self.method.knob.get() {
+            0 => target,
+            // A graph has no lists to probe. Its misses fall as theirs would, and to none at the last list.
+            probes if self.algorithm() != self.method.id => {
+                let lists = options::of(self).lists.unwrap_or(PGVECTOR_LISTS);
+                1.0 - (1.0 - target) * (1.0 - probes as f32 / lists as f32).max(0.0).powi(6)
+            }
+            manual => return Some(Effort::Manual(manual as u32)),
+        };
+        (recall < 1.0).then_some(Effort::Recall(recall))
     }
 
     /// # Safety
