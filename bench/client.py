@@ -43,11 +43,11 @@ def timed(run: Callable[[], T], rounds: int = 1) -> tuple[float, T]:
 
 
 def run_prepared(
-    db: Connection, statement: str, vectors: Array, rounds: int = 2
+    db: Connection, statement: str, vectors: Array | Sequence[bytes], rounds: int = 2
 ) -> tuple[float, list[list[int]]]:
     """Runs the statement with each vector as $1, straight on libpq: runs a second, and the ids."""
     pq, name = db.pgconn, uuid.uuid4().hex.encode()
-    parameters = [[wire(vector)] for vector in vectors]
+    parameters = [[vector if isinstance(vector, bytes) else wire(vector)] for vector in vectors]
     prepared = pq.prepare(name, statement.encode())
     seconds, results = timed(lambda: [pq.exec_prepared(name, p, [1]) for p in parameters], rounds)
     for result in (prepared, *results):

@@ -86,8 +86,8 @@ def load_random(db: Connection, kind: str, values: int, rows: int) -> int:
     return dimensions
 
 
-def tf_idf() -> tuple[list[str], int]:
-    """WordNet's glosses as sparse vectors, and their dimensions."""
+def tf_idf(rows: int = GLOSSES) -> tuple[list[str], int]:
+    """At least `rows` of WordNet's glosses as sparse vectors, and their dimensions."""
     with tempfile.TemporaryDirectory() as work:
         texts = [" ".join(synset.gloss).lower() for synset in wordnet(Path(work))]
     glosses = [Counter(re.findall("[a-z]+", text)) for text in texts]
@@ -99,7 +99,7 @@ def tf_idf() -> tuple[list[str], int]:
         entries = ",".join(f"{index[word]}:{weight}" for word, weight in weights.items())
         return f"{{{entries}}}/{len(index)}"
 
-    return [text(gloss) for gloss in glosses[:: len(glosses) // GLOSSES]], len(index)
+    return [text(gloss) for gloss in glosses[:: max(len(glosses) // rows, 1)]], len(index)
 
 
 def seconds(db: Connection, case: Case, folder: Path) -> float:
