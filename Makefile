@@ -26,7 +26,7 @@ version := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" vector_ann.contro
 pgrx_version := $(shell sed -n 's/^pgrx = .*"=\([0-9.]*\)".*/\1/p' Cargo.toml)
 
 .PHONY: all install install-as-vector package clean setup test test-core test-server test-arm64 \
-	test-no-avx lint lint-extension demo bench \
+	test-no-avx test-clients lint lint-extension demo bench \
 	run-clippy run-pgrx-tests run-pytest run-demo run-bench
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
@@ -34,7 +34,7 @@ pgrx_version := $(shell sed -n 's/^pgrx = .*"=\([0-9.]*\)".*/\1/p' Cargo.toml)
 # --- Build and install ---
 
 out := build/pg$(major)
-copied := vector_ann.control LICENSE scripts/install $(wildcard sql/vector_ann--*--*.sql)
+copied := vector_ann.control LICENSE scripts/install sql/renumber.sql $(wildcard sql/vector_ann--*--*.sql)
 rust := Cargo.toml Cargo.lock build.rs $(shell find src crates -name '*.rs' -o -name Cargo.toml)
 includes := -idirafter '$(CURDIR)/scripts/include'
 c_flags := CC_SHELL_ESCAPED_FLAGS=1 CFLAGS="$(includes) $$CFLAGS" \
@@ -63,7 +63,7 @@ package: all
 	scripts/package $(out) $(version) $(major) $(PACKAGE_DIR)
 
 clean:
-	rm -rf build $(CARGO_TARGET_DIR)
+	rm -rf build $(CARGO_TARGET_DIR) tests/clients/node/node_modules
 
 # --- Set-up ---
 
@@ -88,6 +88,16 @@ build/venv/%.installed: pyproject.toml
 	$(python) -m pip install -q --group $*
 	@touch $@
 
+# An environment of their own, because LangChain holds pgvector-python to an old release.
+build/frameworks/installed: pyproject.toml build/venv/drivers.installed
+	python3 -m venv --without-pip $(@D)
+	$(python) -m pip --python $(@D) install -q --no-compile --group frameworks
+	@touch $@
+
+tests/clients/node/node_modules: tests/clients/node/package-lock.json
+	command -v npm >/dev/null || scripts/setup npm
+	npm ci --prefix $(@D) --silent
+
 # Runs targets on a temporary copy of the installation, so that the original stays as it is.
 privately = copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && trap 'exit 130' INT TERM && \
 	pg_config=$$(python3 -m scripts.installation "$$PG_CONFIG" "$$copy") && \
@@ -109,6 +119,10 @@ test-server: setup build/venv/test.installed
 		--locked --debug --no-default-features --root '$(pgrx_root)'
 	@$(MAKE) all
 	@$(call privately,run-pgrx-tests install run-pytest)
+
+test-clients: setup build/frameworks/installed tests/clients/node/node_modules
+	@$(MAKE) all
+	@$(call privately,install run-pytest PYTEST_ARGS="-m clients $(PYTEST_ARGS)")
 
 test-arm64: setup $(arm64_rustc)
 	scripts/setup qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross

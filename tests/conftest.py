@@ -2,11 +2,18 @@
 
 import contextlib
 import itertools
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 
 from scripts.cluster import Cluster
+from scripts.installation import Installation
 
+CHECKOUT = Path(__file__).parent.parent
 SETTINGS = {"fsync": "off", "shared_buffers": "256MB", "statement_timeout": "5min"}
 database_numbers = itertools.count()
 
@@ -74,3 +81,21 @@ def own_cluster():
             db.execute("CREATE EXTENSION vector_ann")
         yield own
         print(own.log.read_text(errors="replace")[-4000:])
+
+
+@pytest.fixture(scope="session")
+def as_vector(tmp_path_factory):
+    """A copy of the installation in which `CREATE EXTENSION vector` creates vector_ann."""
+    original, built = Installation(), tmp_path_factory.mktemp("built")
+    for file in (CHECKOUT / "scripts/install", CHECKOUT / "sql/renumber.sql"):
+        shutil.copy(file, built)
+    with tempfile.TemporaryDirectory() as folder:
+        copy = original.copy(Path(folder))
+        for name, pattern in (("pkglibdir", "vector"), ("sharedir", "extension/vector")):
+            for file in original.folder(name).glob(f"{pattern}_ann*"):
+                shutil.copy(file, built)
+            for file in copy.folder(name).glob(f"{pattern}*"):
+                file.unlink()
+        env = {**os.environ, "PG_CONFIG": copy.pg_config, "DESTDIR": ""}
+        subprocess.run([built / "install", "--as-vector"], env=env, check=True)
+        yield copy
