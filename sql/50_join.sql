@@ -5,7 +5,7 @@ CREATE FUNCTION knn_join(
     queries text, targets text, k integer, metric text DEFAULT 'l2', recall float8 DEFAULT NULL,
     method text DEFAULT 'auto', alpha float8 DEFAULT NULL, pvf float8 DEFAULT NULL,
     confidence float8 DEFAULT NULL, codes text DEFAULT 'auto',
-    max_distance float8 DEFAULT NULL, exclude_self boolean DEFAULT false
+    max_distance float8 DEFAULT NULL, exclude_self boolean DEFAULT false, time_budget interval DEFAULT NULL
 ) RETURNS TABLE (query_id bigint, target_id bigint, distance float8, rank integer)
     AS 'MODULE_PATHNAME', 'vector_ann_knn_join' LANGUAGE c STABLE ROWS 10000;
 
@@ -15,7 +15,7 @@ CREATE FUNCTION knn_join(
     k integer, metric text DEFAULT 'l2', recall float8 DEFAULT NULL,
     method text DEFAULT 'auto', alpha float8 DEFAULT NULL, pvf float8 DEFAULT NULL,
     confidence float8 DEFAULT NULL, codes text DEFAULT 'auto',
-    max_distance float8 DEFAULT NULL, exclude_self boolean DEFAULT false
+    max_distance float8 DEFAULT NULL, exclude_self boolean DEFAULT false, time_budget interval DEFAULT NULL
 ) RETURNS TABLE (query_id anyelement, target_id anycompatible, distance float8, rank integer)
     AS 'MODULE_PATHNAME', 'vector_ann_knn_join_typed' LANGUAGE c STABLE ROWS 10000;
 
@@ -23,7 +23,7 @@ CREATE FUNCTION knn_join_explain(
     queries text, targets text, k integer, metric text DEFAULT 'l2', recall float8 DEFAULT NULL,
     method text DEFAULT 'auto', alpha float8 DEFAULT NULL, pvf float8 DEFAULT NULL,
     confidence float8 DEFAULT NULL, codes text DEFAULT 'auto',
-    max_distance float8 DEFAULT NULL, exclude_self boolean DEFAULT false
+    max_distance float8 DEFAULT NULL, exclude_self boolean DEFAULT false, time_budget interval DEFAULT NULL
 ) RETURNS TABLE (
     plan text, indexes text, query_rows bigint, target_rows bigint, result_rows bigint,
     alpha_used float8, pvf_used float8, codes_used text, estimated_recall float8,

@@ -40,3 +40,27 @@ def make_partitioned(db, name, source):
 
 def recall(found, truth):
     return len(set(found) & set(truth)) / len(set(truth))
+
+
+def make_other_types(db, name, source):
+    """Rows (id, b, s, v): vectors as bits, their large parts in a billion dimensions, and whole."""
+    db.execute(f"""
+        CREATE TABLE {name} AS
+        SELECT id, binary_quantize(v)::bit({DIMENSIONS}) AS b, (
+            SELECT format('{{%s}}/1000000000', string_agg(40000000 * at || ':' || x, ','))
+            FROM unnest(v::real[]) WITH ORDINALITY parts (x, at)
+            WHERE abs(x) > 1.2 HAVING v IS NOT NULL
+        )::sparsevec(1000000000) AS s, v
+        FROM {source};
+        ANALYZE {name}""")
+
+
+OTHER_DISTANCES = [
+    ("b", "hamming", "<~>", "bit_hamming_ops"),
+    ("b", "jaccard", "<%>", "bit_jaccard_ops"),
+    ("s", "l2", "<->", "sparsevec_l2_ops"),
+    ("s", "cosine", "<=>", "sparsevec_cosine_ops"),
+    ("s", "ip", "<#>", "sparsevec_ip_ops"),
+    ("s", "l1", "<+>", "sparsevec_l1_ops"),
+    ("v", "l1", "<+>", "vector_l1_ops"),
+]

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 from psycopg import errors
 
-from tests.neighbours import make_partitioned, make_table, recall
+from tests.neighbours import OTHER_DISTANCES, make_other_types, make_partitioned, make_table, recall
 
 QUERIES, ITEMS = "SELECT id, v FROM users", "SELECT id, v FROM items"
 
@@ -15,6 +15,8 @@ def db(module_db):
     make_table(module_db, "users", 120, seed=1)
     make_table(module_db, "items", 4000, seed=2)
     make_partitioned(module_db, "parts", "items")
+    make_other_types(module_db, "typed_users", "users")
+    make_other_types(module_db, "typed_items", "items WHERE id < 1500")
     module_db.execute("""
         CREATE INDEX ON items USING ivfpq (v vector_l2_ops);
         CREATE INDEX ON parts_a USING ivfpq (v vector_l2_ops);
@@ -170,6 +172,7 @@ def test_explain(db):
     assert "lists" in told["plan"]
     assert (told["indexes"], told["query_rows"], told["result_rows"]) == ("items_v_idx", 119, 595)
     assert told["codes_used"]
+    assert told["alpha_used"] > told["pvf_used"] >= 10
     assert 0.9 < told["estimated_recall"] <= 1
     assert told["pairs_compared"] > told["pairs_verified"] >= 595
     assert 0 < sum(told["phase_ms"].values()) <= told["total_ms"]
@@ -193,3 +196,53 @@ def test_hidden_rows_stay_hidden(db, table):
         told = explain(db, QUERIES, targets, ", method => 'pq_verify'")
         assert told["target_rows"] in (None, *range(1995, 2001))
         assert told["pairs_compared"] is told["pairs_verified"] is told["alpha_used"] is None
+
+
+@pytest.mark.parametrize(("column", "metric", "operator", "operator_class"), OTHER_DISTANCES)
+def test_every_type_has_its_operators_distances(db, column, metric, operator, operator_class):
+    queries, targets = (f"SELECT id, {column} FROM typed_{side}" for side in ("users", "items"))
+    for some in (f"{queries} WHERE id < 12", f"{queries} WHERE id < 40"):
+        truth = brute_force(db, some, targets, 5, operator)
+        assert distances(join(db, some, targets, 5, f", metric => '{metric}'")) == distances(truth)
+    radius = sorted(row[2] for row in truth if row[2] == row[2])[len(truth) // 2]
+    near = join(db, some, targets, 5, f", metric => '{metric}', max_distance => {radius}")
+    assert distances(near) == distances(row for row in truth if row[2] <= radius)
+    rows = f"{targets} WHERE id < 90 AND random() < 2"
+    graph = db.execute("SELECT * FROM knn_graph(%s, 2, %s)", [rows, metric]).fetchall()
+    assert distances(graph) == distances(brute_force(db, rows, rows, 2, operator, "q.key <> t.key"))
+
+    with db.transaction(force_rollback=True):
+        db.execute(f"CREATE INDEX ON typed_items USING hnsw ({column} {operator_class})")
+        one = f"{queries} WHERE id = 3"
+        assert explain(db, one, targets, f", '{metric}'")["plan"] == "one search a query"
+        found = join(db, one, targets, 5, f", metric => '{metric}'")
+        every = {row[:3] for row in brute_force(db, one, targets, 30, operator)}
+        assert len(every & {row[:3] for row in found}) == 5
+        exact = join(db, some, targets, 5, f", metric => '{metric}', recall => 1")
+        assert distances(exact) == distances(truth)
+
+
+def test_types_that_mix_and_those_that_do_not(db):
+    sparse = "SELECT id, v::sparsevec FROM users WHERE id < 9"
+    dense = sparse.replace("::sparsevec", "")
+    assert join(db, sparse, ITEMS, 3, ", recall => 1") == join(db, dense, ITEMS, 3, ", recall => 1")
+    bits = "SELECT id, b FROM typed_users"
+    with pytest.raises(errors.DatatypeMismatch, match="'hamming' or 'jaccard' for bit"):
+        join(db, bits, bits, 3)
+    with pytest.raises(errors.DatatypeMismatch, match="does not apply to type vector"):
+        join(db, QUERIES, ITEMS, 3, ", metric => 'hamming'")
+    with pytest.raises(errors.DatatypeMismatch, match="cannot be compared"):
+        join(db, bits, ITEMS, 3, ", metric => 'hamming'")
+    with pytest.raises(errors.DataException, match="dimensions 24 and 23"):
+        join(db, bits, "SELECT id, b::bit(23) FROM typed_users", 3, ", metric => 'hamming'")
+    with pytest.raises(errors.DataException, match="dimensions 24 and 1000000000"):
+        join(db, sparse, "SELECT id, s FROM typed_users", 3)
+
+
+@pytest.mark.parametrize("targets", [ITEMS, "SELECT id, v FROM parts"])
+def test_time_budget(db, targets):
+    truth = brute_force(db, QUERIES, targets, 5)
+    assert distances(join(db, QUERIES, targets, 5, ", time_budget => '1 year'")) == distances(truth)
+    assert len(join(db, QUERIES, targets, 5, ", time_budget => '1 microsecond'")) == len(truth)
+    with pytest.raises(errors.InvalidParameterValue, match="time_budget"):
+        join(db, QUERIES, targets, 5, ", time_budget => '-1 s'")

@@ -9,7 +9,15 @@ from pathlib import Path
 import pytest
 from psycopg import errors
 
-from tests.neighbours import clustered, literal, make_partitioned, make_table, recall
+from tests.neighbours import (
+    OTHER_DISTANCES,
+    clustered,
+    literal,
+    make_other_types,
+    make_partitioned,
+    make_table,
+    recall,
+)
 
 INDEXED = ["with_ivfpq", "with_hnsw", "parts"]
 TABLES = ["items", *INDEXED]
@@ -267,6 +275,20 @@ def test_distances_are_the_operators_own(db, cast, operator):
     distance = f"t.v::{cast} {operator} q.v::{cast}"
     inner = f"SELECT {distance} FROM items t WHERE id < 500 ORDER BY 1 LIMIT 3"
     check_exact(db, f"SELECT q.id, n.* FROM users q, LATERAL ({inner}) n")
+
+
+@pytest.mark.parametrize(("column", "metric", "operator", "operator_class"), OTHER_DISTANCES)
+def test_bits_sparse_vectors_and_l1(db, column, metric, operator, operator_class):
+    make_other_types(db, "q", "users")
+    make_other_types(db, "t", "items WHERE id < 600")
+    db.execute(f"CREATE INDEX ON t USING hnsw ({column} {operator_class})")
+    distance = f"t.{column} {operator} q.{column}"
+    query = f"""SELECT q.id, n.* FROM q, LATERAL (
+        SELECT {distance} FROM t WHERE t.id <> q.id ORDER BY 1 LIMIT 3) n"""
+    assert recall(map(repr, batched(db, query)), list(map(repr, ordinary(db, query)))) > 0.9
+    check_exact(db, query)
+    radius = sorted(row[1] for row in ordinary(db, query) if row[0] > 8)[80]
+    check_exact(db, f"SELECT q.id, t.id FROM q JOIN t ON -({distance}) >= {-radius}")
 
 
 def test_a_connections_first_query(cluster, loaded):

@@ -4,18 +4,23 @@ use crate::fmgr::Call;
 use crate::settings::TARGET_RECALL;
 use pgrx::pg_sys::{self, Datum, Oid};
 use std::ffi::{CStr, CString};
+use std::time::{Duration, Instant};
 use vector_ann_search::codec::Metric;
 use vector_ann_search::join::{Codes, JoinMethod, Settings};
 
 const MAX_K: i32 = 100_000;
 /// The most that `alpha * k` and `pvf * k` may be.
 const MAX_CANDIDATES: f64 = 1e7;
+/// A longer budget is as good as endless.
+const LONGEST_SECONDS: f64 = 1e8;
 
 const METRICS: &[(&str, Metric)] = &[
     ("l2", Metric::L2),
     ("cosine", Metric::Cosine),
     ("ip", Metric::Ip),
     ("l1", Metric::L1),
+    ("hamming", Metric::Hamming),
+    ("jaccard", Metric::Jaccard),
     // Other names that people know them by.
     ("euclidean", Metric::L2),
     ("<->", Metric::L2),
@@ -23,6 +28,8 @@ const METRICS: &[(&str, Metric)] = &[
     ("inner_product", Metric::Ip),
     ("<#>", Metric::Ip),
     ("<+>", Metric::L1),
+    ("<~>", Metric::Hamming),
+    ("<%>", Metric::Jaccard),
 ];
 const METHODS: &[(&str, JoinMethod)] = &[
     ("auto", JoinMethod::Auto),
@@ -92,7 +99,7 @@ impl Reader {
         if !(1..=MAX_K).contains(&k) {
             raise!(ERRCODE_INVALID_PARAMETER_VALUE, "k cannot be {k}"; hint: "It must be from 1 to {MAX_K}.");
         }
-        let metric = self.choice("metric", METRICS, 4);
+        let metric = self.choice("metric", METRICS, 6);
         let recall = self.number(
             "recall",
             |recall| recall > 0.0 && recall <= 1.0,
@@ -171,6 +178,15 @@ impl Arguments {
             reader.number("max_distance", |distance| !distance.is_nan(), "a number, or NULL for none");
         settings.max_distance = max_distance.unwrap_or(f64::INFINITY);
         let exclude_self = reader.next().is_some_and(|flag| flag.value() != 0);
+        // SAFETY: it is an interval, which is never toasted.
+        let budget = reader.next().map(|budget| unsafe { *budget.cast_mut_ptr::<pg_sys::Interval>() });
+        settings.deadline = budget.and_then(|pg_sys::Interval { time, day, month }| {
+            let seconds = time as f64 / 1e6 + (day as f64 + 30.0 * month as f64) * 86400.0;
+            if seconds <= 0.0 {
+                raise!(ERRCODE_INVALID_PARAMETER_VALUE, "time_budget must be more than zero"; hint: "Give it as in time_budget => '500 ms'.");
+            }
+            Instant::now().checked_add(Duration::from_secs_f64(seconds.min(LONGEST_SECONDS)))
+        });
         Arguments { queries, targets: Some(targets), settings, exclude_self }
     }
 }

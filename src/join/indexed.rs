@@ -21,6 +21,9 @@ pub struct Indexed {
 
 impl Indexed {
     pub fn find(side: &Select, metric: Metric) -> Option<Indexed> {
+        if !side.suits_index() {
+            return None;
+        }
         // SAFETY: it changes a copy of the side's query, whose second column is the vector.
         unsafe {
             let pointers = copy(side.query);
@@ -140,7 +143,6 @@ pub unsafe fn index_on(
                 && is_on_column
                 && index.distance().metric == metric
                 && (predicate.is_null() || pg_sys::predicate_implied_by(predicate, filter, false))
-                && index.distance().kind != crate::types::Kind::Sparsevec
         };
 
         let mut found: Vec<IndexRelation> = Vec::new();

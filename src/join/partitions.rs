@@ -9,6 +9,7 @@ use crate::index::{IndexRelation, OrRaise};
 use crate::nodes::{downcast, in_context, items, uncast};
 use crate::storage::Heap;
 use pgrx::pg_sys::{self, ScanState};
+use std::time::Instant;
 use vector_ann_search::Tid;
 use vector_ann_search::codec::Metric;
 use vector_ann_search::index::Found;
@@ -50,10 +51,17 @@ unsafe fn scans<'a>(node: *mut pg_sys::PlanState) -> Option<Vec<&'a mut ScanStat
     }
 }
 
+/// Brings a deadline forward, to leave time for the joins that follow.
+pub fn with_share_of_time(settings: Settings, share: f64) -> Settings {
+    let now = Instant::now();
+    let sooner = |deadline: Instant| now + deadline.saturating_duration_since(now).mul_f64(share.min(1.0));
+    Settings { deadline: settings.deadline.map(sooner), ..settings }
+}
+
 impl Partitions {
     /// `None` unless the SELECT only filters its tables, and one of them has an index to use.
     pub fn find(side: &Select, metric: Metric) -> Option<Partitions> {
-        if side.is_volatile() {
+        if side.is_volatile() || !side.suits_index() {
             return None;
         }
         let plan = Running::start(side, side.plan(true));
@@ -70,13 +78,13 @@ impl Partitions {
                     rows: node.plan.plan_rows,
                     table_rows: table_rows(table),
                     scan_nanos: node.plan.total_cost * NANOS_PER_COST,
-                    is_toasted: crate::planner::is_toasted(side.kind, column),
+                    is_toasted: crate::planner::is_toasted(side.format.kind, column),
                     can_test: true,
                     is_whole_table: node.plan.qual.is_null(),
                 };
                 index.inspect(|index| index.note_scan((*executor).es_snapshot));
                 let key = pg_sys::ExecInitExpr((*columns[0]).expr, &mut scan.ps);
-                Partition { rows: Rows::new(scan, column, side.kind), key, index, estimate }
+                Partition { rows: Rows::new(scan, column, side.format), key, index, estimate }
             };
             scans((*plan.description).planstate).into_iter().flatten().map(partition).collect()
         };
@@ -103,7 +111,10 @@ impl Partitions {
     ) -> Vec<Vec<Found>> {
         let mut answers = vec![Vec::new(); queries.len()];
         let (queries_before, mut targets) = (report.queries, Some(0));
+        let mut rows_left: f64 = self.tables.iter().map(|table| table.estimate.rows).sum();
         for Partition { rows, key, index, estimate } in &mut self.tables {
+            let settings = with_share_of_time(settings, estimate.rows / rows_left.max(1.0));
+            rows_left -= estimate.rows;
             let mut source = TableTargets { rows, choice: Keyed(keys, *key), estimate: *estimate };
             let opened = index.map(IndexRelation::open);
             let mut join = Join::new(settings, &mut source, opened.as_ref(), job);

@@ -2,7 +2,7 @@
 
 use super::arguments::Arguments;
 use super::keys::{Equality, Keys};
-use super::partitions::Partitions;
+use super::partitions::{Partitions, with_share_of_time};
 use super::running::Running;
 use super::select::Select;
 use super::stored::Stored;
@@ -14,7 +14,7 @@ use pgrx::pg_sys::{self, Datum};
 use std::time::Instant;
 use vector_ann_search::index::Found;
 use vector_ann_search::job::Job;
-use vector_ann_search::join::{Join, Key, Queries, Report, Settings, Source};
+use vector_ann_search::join::{Join, Key, Layout, Queries, Report, Settings, Source};
 
 /// Takes a query's key, a target's key, their distance and the target's rank.
 pub type Emit<'a> = &'a mut dyn FnMut(Option<Datum>, Option<Datum>, f64, i32);
@@ -35,10 +35,11 @@ pub fn with_spare_rows(settings: Settings, k: usize) -> Settings {
 pub fn run(arguments: &Arguments, emit: Emit) -> Outcome {
     // SAFETY: a transaction may always become read-only, and this one is put back as it was.
     let _read_only = unsafe { Changed::new(&raw mut pg_sys::XactReadOnly, true) };
-    let query_side = Select::parse(&arguments.queries);
-    let other_side = arguments.targets.as_ref().map(Select::parse);
+    let mut query_side = Select::parse(&arguments.queries);
+    let mut other_side = arguments.targets.as_ref().map(Select::parse);
+    query_side.agree(other_side.as_mut(), arguments.settings.metric);
     let (target_side, is_graph) = (other_side.as_ref().unwrap_or(&query_side), other_side.is_none());
-    query_side.check_comparable(target_side);
+    let layout = query_side.format.layout;
     let equality = arguments.exclude_self.then(|| Equality::new(&query_side, target_side));
     let wanted = arguments.settings;
     let settings = if arguments.exclude_self { with_spare_rows(wanted, wanted.k + 1) } else { wanted };
@@ -50,11 +51,11 @@ pub fn run(arguments: &Arguments, emit: Emit) -> Outcome {
         let (relation, index) = targets.index().unzip();
         let mut partitions =
             index.is_none().then(|| Partitions::find(target_side, settings.metric)).flatten();
-        // Leaving out a key may take a second pass over the targets, and a graph reads them as queries too.
+        // A graph reads its rows as both sides. Some other joins may pass over the targets again.
         let must_store = if is_graph {
             !targets.is_repeatable() && partitions.is_none()
         } else {
-            arguments.exclude_self && target_side.is_volatile()
+            (arguments.exclude_self || layout != Layout::Dense) && target_side.is_volatile()
         };
         let stored = must_store.then(|| {
             let mut rows = Running::start(target_side, target_side.plan(false));
@@ -68,14 +69,20 @@ pub fn run(arguments: &Arguments, emit: Emit) -> Outcome {
         let source: &mut dyn Source =
             if let Some(stored) = &mut stored_targets { stored } else { &mut targets };
         let mut join = Join::new(settings, source, index.as_ref(), job);
+        // SAFETY: the plan has been started.
+        join.expected_queries = unsafe { (*(*(*query_rows.description).plannedstmt).planTree).plan_rows };
         let mut answer = |batch: &Queries, asked: Settings, is_last: bool| match &mut partitions {
-            Some(partitions) => partitions.join(batch, asked, &target_keys, job, &mut join.report),
+            Some(partitions) => {
+                let batches = (join.expected_queries - join.report.queries as f64) / batch.len() as f64;
+                let asked = with_share_of_time(asked, if is_last { 1.0 } else { batches.max(2.0).recip() });
+                partitions.join(batch, asked, &target_keys, job, &mut join.report)
+            }
             None if asked.k == settings.k => join.run(batch, is_last).or_raise(relation),
             None => Join::new(asked, join.source(), index.as_ref(), job).run(batch, true).or_raise(relation),
         };
-        let mut rows_read = 0;
+        let mut place = 0;
         let mut next_query = |batch: &mut Queries| match stored.as_ref().filter(|_| is_graph) {
-            Some(stored) => (stored.get(rows_read, batch), rows_read += 1).0,
+            Some(stored) => stored.next(&mut place, batch),
             None => {
                 query_rows.next_vector(query_keys).inspect(|_| batch.push(query_rows.vector()).or_raise(None))
             }
@@ -85,7 +92,7 @@ pub fn run(arguments: &Arguments, emit: Emit) -> Outcome {
         };
 
         let (mut own_time, mut batch, mut ahead) =
-            (Report::default(), Queries::default(), Queries::default());
+            (Report::default(), Queries::new(layout), Queries::new(layout));
         let mut pending = next_query(&mut ahead);
         while let Some(first) = pending {
             let (start, mut keys) = (Instant::now(), vec![first]);
@@ -153,7 +160,7 @@ fn exclude(
         asked *= 4;
         let (settings, mut todo) = (with_spare_rows(wanted, asked), std::mem::take(&mut short).into_iter());
         while todo.len() > 0 {
-            let (mut batch, mut members) = (Queries::default(), Vec::new());
+            let (mut batch, mut members) = (Queries::new(queries.layout()), Vec::new());
             while (batch.is_empty() || !batch.is_full(&settings, job.memory / 2))
                 && let Some(at) = todo.next()
             {

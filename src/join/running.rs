@@ -36,7 +36,7 @@ impl Running {
             pg_sys::ExecutorStart(description, pg_sys::EXEC_FLAG_SKIP_TRIGGERS as i32);
             (*(*description).estate).es_direction = pg_sys::ScanDirection::ForwardScanDirection;
             let row_context = pg_sys::CreateExprContext((*description).estate);
-            Running { description, row_context, reader: Reader::new(side.kind), has_run: false }
+            Running { description, row_context, reader: Reader::new(side.format), has_run: false }
         }
     }
 

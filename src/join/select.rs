@@ -4,11 +4,14 @@
 //! executor's to apply, just as if the SELECT had been run alone.
 
 use super::arguments::Side;
+use super::table::Format;
 use crate::nodes::{Changed, contains, copy, downcast, items};
 use crate::types::Kind;
 use pgrx::pg_sys::{self, NodeTag, Oid, TargetEntry};
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
+use vector_ann_search::codec::Metric;
+use vector_ann_search::join::Layout;
 
 const EXAMPLE: &str =
     "Each side yields a key and then a vector, as in 'SELECT id, embedding FROM items WHERE year = 2010'.";
@@ -20,7 +23,7 @@ pub struct Select<'a> {
     pub query: *mut pg_sys::Query,
     /// Without its domain, and `bigint` for any integer.
     pub key_type: Oid,
-    pub kind: Kind,
+    pub format: Format,
 }
 
 /// # Safety
@@ -114,7 +117,7 @@ impl<'a> Select<'a> {
                 raise!(ERRCODE_DATATYPE_MISMATCH, "the key of {name} must be {}, not {own}", type_name(wanted);
                     hint: "For other keys, put each key's type before its SELECT, as in knn_join(NULL::{own}, queries, NULL::{own}, targets, k => 5).");
             }
-            Select { name, text, query, key_type: base, kind }
+            Select { name, text, query, key_type: base, format: kind.into() }
         }
     }
 
@@ -138,17 +141,30 @@ impl<'a> Select<'a> {
         }
     }
 
-    pub fn check_comparable(&self, other: &Select) {
-        if (self.kind == Kind::Bit) != (other.kind == Kind::Bit) {
-            raise!(
-                ERRCODE_DATATYPE_MISMATCH,
-                "{} of type {} cannot be compared with {} of type {}",
-                self.name,
-                self.kind.name(),
-                other.name,
-                other.kind.name()
-            );
+    /// Checks that the sides can be compared under `metric`, and gives them one layout.
+    pub fn agree(&mut self, other: Option<&mut Select>, metric: Metric) {
+        let is_bit = self.format.kind == Kind::Bit;
+        if let Some(other) = other.filter(|other| other.format.layout != self.format.layout) {
+            if is_bit || other.format.kind == Kind::Bit {
+                let [own, others] = [self.format, other.format].map(|format| format.kind.name());
+                raise!(
+                    ERRCODE_DATATYPE_MISMATCH,
+                    "{} of type {own} cannot be compared with {} of type {others}",
+                    self.name,
+                    other.name
+                );
+            }
+            (self.format.layout, other.format.layout) = (Layout::Dense, Layout::Dense);
         }
+        if is_bit != matches!(metric, Metric::Hamming | Metric::Jaccard) {
+            raise!(ERRCODE_DATATYPE_MISMATCH, "the metric does not apply to type {}", self.format.kind.name();
+                hint: "Use 'hamming' or 'jaccard' for bit, and 'l2', 'cosine', 'ip' or 'l1' for the other types.");
+        }
+    }
+
+    /// Whether an index on this side's type holds its values as the join has them.
+    pub fn suits_index(&self) -> bool {
+        self.format.layout == Format::from(self.format.kind).layout
     }
 
     /// With `plainly`, a single table is read by a sequential scan, whose filter is then the whole filter.

@@ -2,10 +2,10 @@
 
 use crate::nodes::in_context;
 use crate::storage::{Detoaster, Heap};
-use crate::types::Kind;
+use crate::types::{Kind, with_bits, with_sparse};
 use pgrx::pg_sys::{self, Datum, ExprState};
 use std::ptr::null_mut;
-use vector_ann_search::join::{Estimate, Key, Source, Table, Visit, VisitRow};
+use vector_ann_search::join::{Estimate, Key, Layout, Source, Table, Visit, VisitRow};
 use vector_ann_search::{Result, Tid};
 
 /// What a unit of the planner's cost for a scan takes, when everything is cached.
@@ -22,9 +22,28 @@ pub unsafe fn table_rows(table: pg_sys::Relation) -> f64 {
     rows
 }
 
+/// A type, and how its values are handed to the join.
+#[derive(Clone, Copy)]
+pub struct Format {
+    pub kind: Kind,
+    pub layout: Layout,
+}
+
+impl From<Kind> for Format {
+    /// For a join with values of the same type.
+    fn from(kind: Kind) -> Format {
+        let layout = match kind {
+            Kind::Vector | Kind::Halfvec => Layout::Dense,
+            Kind::Sparsevec => Layout::Sparse,
+            Kind::Bit => Layout::Bits,
+        };
+        Format { kind, layout }
+    }
+}
+
 /// Turns stored values into the vectors that the join takes.
 pub struct Reader {
-    kind: Kind,
+    pub format: Format,
     detoaster: Detoaster,
     /// The one that was read last.
     pub vector: Vec<f32>,
@@ -33,17 +52,26 @@ pub struct Reader {
 impl Reader {
     /// # Safety
     /// The current memory context lasts until [`Reader::close`].
-    pub unsafe fn new(kind: Kind) -> Reader {
+    pub unsafe fn new(format: Format) -> Reader {
         // SAFETY: the caller's promise.
-        Reader { kind, detoaster: unsafe { Detoaster::new() }, vector: Vec::new() }
+        Reader { format, detoaster: unsafe { Detoaster::new() }, vector: Vec::new() }
     }
 
     /// # Safety
     /// `value` is of the reader's kind, from a row that is visible.
     pub unsafe fn read(&mut self, value: Datum) -> &[f32] {
         // SAFETY: the caller's promise.
-        unsafe { self.kind.read(self.detoaster.fetch(value), &mut self.vector) };
-        if self.vector.is_empty() {
+        unsafe {
+            let (value, words) = (self.detoaster.fetch(value), &mut self.vector);
+            match self.format.layout {
+                Layout::Dense => self.format.kind.read(value, words),
+                Layout::Bits => with_bits(value, |bits| Layout::pack_bits(bits.len, bits.bytes, words)),
+                Layout::Sparse => with_sparse(value, |sparse| {
+                    Layout::pack_sparse(sparse.dimensions, (sparse.indices, sparse.values), words)
+                }),
+            }
+        }
+        if self.format.layout.dimensions(&self.vector) == 0 {
             raise!(ERRCODE_DATA_EXCEPTION, "a vector must have at least 1 dimension");
         }
         &self.vector
@@ -107,8 +135,8 @@ pub struct Rows {
 impl Rows {
     /// # Safety
     /// `scan` has been started on a [standard](Heap::is_standard) table. It and the current memory context
-    /// last until [`Rows::close`]. `column` is an expression of that kind on its row.
-    pub unsafe fn new(scan: &mut pg_sys::ScanState, column: *mut pg_sys::Node, kind: Kind) -> Rows {
+    /// last until [`Rows::close`]. `column` is an expression of that format on its row.
+    pub unsafe fn new(scan: &mut pg_sys::ScanState, column: *mut pg_sys::Node, format: Format) -> Rows {
         // SAFETY: the caller's promise.
         unsafe {
             (*scan.ps.ps_ExprContext).ecxt_scantuple = scan.ss_ScanTupleSlot;
@@ -117,7 +145,7 @@ impl Rows {
                 row: Row::new(scan.ps.ps_ExprContext),
                 filter: scan.ps.qual,
                 column: pg_sys::ExecInitExpr(column.cast(), &mut scan.ps),
-                reader: Reader::new(kind),
+                reader: Reader::new(format),
             }
         }
     }

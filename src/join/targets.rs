@@ -43,7 +43,7 @@ impl<'a> Targets<'a> {
             let mut estimate = Estimate { rows, table_rows: rows, scan_nanos, ..Estimate::default() };
             let fetcher = Indexed::find(side, metric).map(|indexed| {
                 estimate.table_rows = table_rows(indexed.table);
-                estimate.is_toasted = crate::planner::is_toasted(side.kind, indexed.column);
+                estimate.is_toasted = crate::planner::is_toasted(side.format.kind, indexed.column);
                 let executor = (*whole.description).estate;
                 let reads_table = |running: &Running| {
                     running.plain_scan().is_some_and(|scan| scan.ss_currentRelation == indexed.table)

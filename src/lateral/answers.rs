@@ -133,10 +133,11 @@ impl Table {
 
     /// `None` for a query that can match nothing.
     fn class(&self, batch: &Batch, at: usize, request: Request) -> Option<Class> {
-        let vector = batch.vector(at);
-        let is_boundless = self.nan_passes(request) && vector.iter().all(|value| *value == 0.0);
+        let (vector, layout) = (batch.vector(at), self.rows.reader.format.layout);
+        let dimensions = if vector.is_empty() { 0 } else { layout.dimensions(vector) };
+        let is_boundless = self.nan_passes(request) && dimensions > 0 && layout.is_zero(vector);
         let can_match = request.radius.is_none_or(|radius| radius > f64::NEG_INFINITY && !vector.is_empty());
-        Some(Class { group: batch.group(at)?, dimensions: vector.len(), is_boundless }).filter(|_| can_match)
+        Some(Class { group: batch.group(at)?, dimensions, is_boundless }).filter(|_| can_match)
     }
 
     /// How many candidates to find, so that a query's own conditions seldom leave too few.
@@ -232,6 +233,7 @@ impl Table {
     ) -> Result<Vec<Vec<Hit>>> {
         let Search { class, depth, conditions, index, job } = *search;
         let nan_passes = self.nan_passes(request) && !class.is_boundless;
+        let layout = self.rows.reader.format.layout;
         let mut estimate = Estimate {
             is_whole_table: self.estimate.is_whole_table && conditions.is_null(),
             // One pass serves every group.
@@ -252,7 +254,7 @@ impl Table {
         settings.max_distance = request.radius.filter(|_| !class.is_boundless).unwrap_or(f64::INFINITY);
         let (mut join, mut answers) = (Join::new(settings, &mut targets, index, job), Vec::new());
         join.report = std::mem::take(&mut self.report);
-        let (mut queries, mut vectors) = (Queries::default(), vectors.peekable());
+        let (mut queries, mut vectors) = (Queries::new(layout), vectors.peekable());
         while let Some(vector) = vectors.next() {
             queries.push(vector)?;
             if vectors.peek().is_none() || queries.is_full(&settings, job.memory) {
@@ -271,9 +273,7 @@ impl Table {
             let is_few = !self.hashes.is_empty() && targets.choice.places.groups[&class.group].is_some();
             let among = index.filter(|_| !is_few).map(|index| index.bag(bag)).transpose()?;
             let rest = first_rows(&mut targets, among, depth, nan_passes.then_some(f64::NAN), |loaded| {
-                loaded
-                    .vector()
-                    .map_or(!nan_passes, |vector| nan_passes && vector.iter().all(|value| *value == 0.0))
+                loaded.vector().map_or(!nan_passes, |vector| nan_passes && layout.is_zero(vector))
             })?;
             answers.iter_mut().for_each(|answer| answer.extend(rest.iter().take(depth - answer.len())));
         }

@@ -147,7 +147,7 @@ unsafe extern "C-unwind" fn begin(node: *mut CustomScanState, executor: *mut pg_
             vector: hashes.remove(0),
             hashes,
             reader: Reader::new(
-                Distance::of_function((function as u32).into()).expect("it is a distance").kind,
+                Distance::of_function((function as u32).into()).expect("it is a distance").kind.into(),
             ),
         };
         Node::begin(node, state);

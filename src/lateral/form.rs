@@ -5,7 +5,6 @@ use crate::index::Distance;
 use crate::nodes::{binary_call, contains, copy, downcast, items, list_of, rewritten, uncast};
 use crate::planner::order::{Measure, Monotone, Threshold, first_sort_key};
 use crate::planner::shape::{self, Shape};
-use crate::types::Kind;
 use pgrx::pg_sys::{self, JoinType, Node, NodeTag, PlannerInfo, RelOptInfo, RestrictInfo};
 use std::cell::Cell;
 use std::ptr::null_mut;
@@ -139,8 +138,7 @@ impl Scope<'_> {
         unsafe {
             Monotone::over(expression, &|function, arguments| {
                 let pair = self.pair(arguments)?;
-                let distance = Distance::of_function(function)?;
-                matches!(distance.kind, Kind::Vector | Kind::Halfvec).then_some((pair, function))
+                Distance::of_function(function).map(|_| (pair, function))
             })
         }
     }

@@ -109,7 +109,7 @@ unsafe extern "C-unwind" fn begin(node: *mut CustomScanState, executor: *mut pg_
         let table = Table {
             spec,
             metric,
-            rows: Rows::new(scan, expressions.column, kind),
+            rows: Rows::new(scan, expressions.column, kind.into()),
             index: index.and_then(|index| IndexRelation::new(index)),
             bitmap: bitmap.unwrap_or(null_mut()),
             hashes: items(expressions.hashes).map(|hash| pg_sys::ExecInitExpr(hash, &mut scan.ps)).collect(),

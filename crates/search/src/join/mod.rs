@@ -8,7 +8,9 @@ mod compare;
 mod confidence;
 mod cost;
 mod direct;
+mod layout;
 mod lists;
+mod packed;
 mod product;
 mod queries;
 mod report;
@@ -18,17 +20,18 @@ mod single;
 mod verify;
 
 pub use cost::Estimate;
+pub use layout::Layout;
 pub use queries::Queries;
 pub use report::Report;
-pub use scratch::Kept;
 
 use crate::codec::Metric;
 use crate::index::{Found, Index, MethodId, Nearest};
 use crate::job::Job;
+use crate::space::Space;
 use crate::spool::Spool;
 use crate::{Result, Tid, TidSet};
 use cost::Costs;
-use scratch::ScratchIndex;
+use scratch::{Kept, ScratchIndex};
 use std::time::Instant;
 use verify::{Selection, Side};
 use zerocopy::{FromBytes, IntoBytes};
@@ -118,7 +121,7 @@ pub trait Table {
     fn fetch(&mut self, tids: &[Tid], test: bool, visit: VisitRow) -> Result<()>;
 }
 
-/// The target side. A join calls `read` or `select`, and only once.
+/// The target side. A join calls `read` or `select` only once, or for bits and sparse vectors once a batch.
 pub trait Source: Table {
     fn estimate(&self) -> Estimate;
     /// Shows `visit` every target that has a vector.
@@ -142,6 +145,8 @@ pub struct Join<'a> {
     source: &'a mut dyn Source,
     /// It holds every target that has a vector, under the join's metric.
     index: Option<&'a Index>,
+    /// The same for an index whose codes the join cannot compare, and which it can only search.
+    graph: Option<&'a Index>,
     known: Known<'a>,
     /// How many queries there may be in all, for sharing out the time before a deadline.
     pub expected_queries: f64,
@@ -155,16 +160,19 @@ impl<'a> Join<'a> {
         index: Option<&'a Index>,
         job: &'a Job,
     ) -> Join<'a> {
+        let is_rotated = |index: &&Index| index.codec().is_some_and(|codec| codec.space() == Space::Rotated);
+        let may_search = settings.method == JoinMethod::Auto && settings.recall < 1.0;
+        let graph = index.filter(|index| may_search && index.codec().is_some() && !is_rotated(index));
         let settings = settings.settled();
         let has_lists =
             |index: &&Index| !settings.uses_product_codes() || index.method_id() == MethodId::Ivfpq;
-        let index =
-            index.filter(|index| index.codec().is_some() && settings.metric != Metric::L1).filter(has_lists);
+        let index = index.filter(is_rotated).filter(has_lists);
         Join {
             settings,
             job,
             source,
             index,
+            graph,
             known: Known::Nothing,
             expected_queries: 0.0,
             report: Report::default(),
@@ -183,7 +191,22 @@ impl<'a> Join<'a> {
         if let (Some(index), Known::Nothing) = (self.index, &self.known) {
             todo = self.without_reading(index, queries, todo, &mut answers)?;
         }
-        if !todo.is_empty() {
+        if let (Some(graph), Known::Nothing) =
+            (self.graph.filter(|_| self.settings.recall < 1.0), &self.known)
+        {
+            todo = self.by_searching(graph, queries, todo, &mut answers)?;
+        }
+        if !todo.is_empty() && queries.layout() != Layout::Dense {
+            packed::join(
+                self.source,
+                queries,
+                &todo,
+                &self.settings,
+                &mut answers,
+                self.job,
+                &mut self.report,
+            )?;
+        } else if !todo.is_empty() {
             match self.index.filter(|_| self.should_select(queries, todo.len())) {
                 Some(index) => self.by_selection(index, queries, &todo, &mut answers)?,
                 None => self.by_reading(queries, &todo, is_last, &mut answers)?,
@@ -221,7 +244,7 @@ impl<'a> Join<'a> {
             &self.settings,
             self.source.estimate(),
             self.index,
-            queries.dimensions(),
+            queries.words(),
             count,
             self.job.threads(),
         )
@@ -256,6 +279,35 @@ impl<'a> Join<'a> {
             queries,
             todo,
             &self.settings,
+            costs.tests_worth(by_pass),
+            answers,
+            &mut self.report,
+        )
+    }
+
+    /// One search for each query, where that beats comparing all pairs. Returns the queries left.
+    fn by_searching(
+        &mut self,
+        index: &Index,
+        queries: &Queries,
+        todo: Vec<u32>,
+        answers: &mut Answers,
+    ) -> Result<Vec<u32>> {
+        let (estimate, settings) =
+            (self.source.estimate(), Settings { method: JoinMethod::Auto, ..self.settings });
+        let (words, threads) = (queries.words(), self.job.threads());
+        let costs = Costs::new(&settings, estimate, Some(index), words, todo.len(), threads)?;
+        let pairs = todo.len() as f64 * packed::pair_nanos(queries) / threads as f64;
+        let by_pass = costs.scan() + estimate.rows * (50.0 + pairs);
+        if !estimate.can_test || costs.single(estimate.rows) > by_pass {
+            return Ok(todo);
+        }
+        let mut side = Side { index, table: &mut *self.source, selection: None };
+        single::join(
+            &mut side,
+            queries,
+            todo,
+            &settings,
             costs.tests_worth(by_pass),
             answers,
             &mut self.report,

@@ -1,6 +1,6 @@
 //! A batch of query vectors.
 
-use super::{Codes, Settings};
+use super::{Codes, Layout, Settings};
 use crate::codec::{Codec, Metric, Uncoded};
 use crate::job::Job;
 use crate::query::Query;
@@ -9,8 +9,11 @@ use crate::{Error, Result};
 
 #[derive(Default)]
 pub struct Queries {
+    layout: Layout,
     dimensions: usize,
     values: Vec<f32>,
+    /// Where each vector ends, unless they are dense.
+    ends: Vec<usize>,
 }
 
 /// Queries in a codec's space, and which of the batch each one is.
@@ -21,8 +24,20 @@ pub(super) struct Coded {
 }
 
 impl Queries {
+    pub fn new(layout: Layout) -> Queries {
+        Queries { layout, ..Queries::default() }
+    }
+
+    pub fn layout(&self) -> Layout {
+        self.layout
+    }
+
     pub fn len(&self) -> usize {
-        self.values.len() / self.dimensions.max(1)
+        if self.layout == Layout::Dense {
+            self.values.len() / self.dimensions.max(1)
+        } else {
+            self.ends.len()
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -33,8 +48,16 @@ impl Queries {
         self.dimensions
     }
 
+    /// The mean length of a vector as it is held.
+    pub(super) fn words(&self) -> usize {
+        self.values.len() / self.len().max(1)
+    }
+
     /// Whether the batch has used its half of `memory`.
     pub fn is_full(&self, settings: &Settings, memory: usize) -> bool {
+        if self.layout != Layout::Dense {
+            return 4 * self.values.len() + self.len().saturating_mul(128 + 48 * settings.k) > memory / 2;
+        }
         let depth = (settings.k as f32
             * settings.pvf.unwrap_or(if settings.uses_product_codes() { 30.0 } else { 1.0 }))
             as usize;
@@ -45,28 +68,37 @@ impl Queries {
     }
 
     pub fn check(&self, vector: &[f32]) -> Result<()> {
-        let (expected, found) = (self.dimensions, vector.len());
+        let (expected, found) = (self.dimensions, self.layout.dimensions(vector));
         if expected == found { Ok(()) } else { Err(Error::Dimensions { expected, found }) }
     }
 
     /// The first vector ever pushed sets the number of dimensions.
     pub fn push(&mut self, vector: &[f32]) -> Result<()> {
         if self.dimensions == 0 {
-            self.dimensions = vector.len();
+            self.dimensions = self.layout.dimensions(vector);
         }
         self.check(vector)?;
         self.values.try_reserve(vector.len())?;
         self.values.extend_from_slice(vector);
-        Ok(())
+        if self.layout == Layout::Dense {
+            Ok(())
+        } else {
+            crate::error::push(&mut self.ends, self.values.len())
+        }
     }
 
     pub fn clear(&mut self) {
         self.values.clear();
+        self.ends.clear();
     }
 
     #[inline]
     pub fn get(&self, at: u32) -> &[f32] {
-        &self.values[at as usize * self.dimensions..][..self.dimensions]
+        let at = at as usize;
+        match self.layout {
+            Layout::Dense => &self.values[at * self.dimensions..][..self.dimensions],
+            _ => &self.values[at.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[at]],
+        }
     }
 
     pub(super) fn fit_codec(&self, metric: Metric) -> Codec {

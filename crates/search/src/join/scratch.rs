@@ -32,10 +32,6 @@ impl<'a> Kept<'a> {
         self.records.len()
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.records.is_empty()
-    }
-
     pub fn push(&mut self, key: Key, vector: &[f32]) -> Result<()> {
         self.record.clear();
         self.record.extend(key.0.as_bytes());
@@ -43,7 +39,7 @@ impl<'a> Kept<'a> {
         self.records.extend(&self.record)
     }
 
-    pub fn read_range(&mut self, range: std::ops::Range<usize>, visit: Visit) -> Result<()> {
+    fn read_range(&mut self, range: std::ops::Range<usize>, visit: Visit) -> Result<()> {
         for record in self.records.read(range)?.chunks_exact(self.records.stride()) {
             let (key, values) = record.split_first_chunk().expect("a record starts with its key");
             self.vector.as_mut_bytes().copy_from_slice(values);
@@ -57,7 +53,7 @@ impl<'a> Kept<'a> {
     }
 
     /// The index points at record `n` with the pointer `n + 1`.
-    pub(super) fn index(mut self, metric: Metric, job: &Job) -> Result<ScratchIndex<'a>> {
+    pub fn index(mut self, metric: Metric, job: &Job) -> Result<ScratchIndex<'a>> {
         let bytes = self.len() * (self.vector.len() * 5 / 4 + 64);
         let store = ScratchStore::new((bytes > job.memory / 4).then(|| job.host.temp_file()));
         // The queries' half of the memory holds little but their vectors yet.

@@ -1,7 +1,7 @@
 //! One index search for each query: for few queries, and for those that the lists could not answer.
 
 use super::verify::Side;
-use super::{Answers, Key, Queries, Report, Settings};
+use super::{Answers, Key, Layout, Queries, Report, Settings};
 use crate::codec::Uncoded;
 use crate::index::{Bag, Effort, Found, Halt, Ranker, Request, Verifier};
 use crate::{Error, Result, Tid};
@@ -10,6 +10,7 @@ use std::time::Instant;
 struct Tester<'a, 'b> {
     side: &'a mut Side<'b>,
     settings: &'a Settings,
+    layout: Layout,
     query: &'a [f32],
     found: Vec<(Key, f64)>,
     tests_left: usize,
@@ -22,7 +23,7 @@ impl Verifier for Tester<'_, '_> {
         let mut nearest = None;
         if self.side.may_be_target(tid) {
             let measure = |_, key, vector: &[f32]| {
-                let distance = self.settings.metric.distance(vector, self.query);
+                let distance = self.layout.distance(self.settings.metric, vector, self.query);
                 nearest = Some(Found { distance, tid });
                 crate::error::push(&mut self.found, (key, distance))
             };
@@ -48,12 +49,19 @@ pub fn join(
     let (start, index, k) = (Instant::now(), side.index, settings.k);
     let effort = (!settings.is_exact()).then_some(Effort::Recall(settings.recall));
     let request = Request { k, effort, radius: settings.max_distance, ties: false };
-    let mut tester =
-        Tester { side, settings, query: &[], found: Vec::new(), tests_left: tests, failure: None };
+    let mut tester = Tester {
+        side,
+        settings,
+        layout: queries.layout(),
+        query: &[],
+        found: Vec::new(),
+        tests_left: tests,
+        failure: None,
+    };
     let mut done = 0;
     for query in &todo {
         tester.query = queries.get(*query);
-        let mut outcome = Ranker::new(index, Some(&tester.query.into()), request)?
+        let mut outcome = Ranker::new(index, Some(&tester.layout.value(tester.query)), request)?
             .next_batch(index, &mut tester)?
             .map(drop);
         if outcome.is_ok() && tester.found.len() < k && settings.max_distance == f64::INFINITY {
