@@ -13,6 +13,8 @@ pub static ENABLE_KNN_JOIN: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static IVFPQ_PROBES: GucSetting<i32> = GucSetting::<i32>::new(0);
 pub static IVFFLAT_PROBES: GucSetting<i32> = GucSetting::<i32>::new(0);
 pub static HNSW_EF_SEARCH: GucSetting<i32> = GucSetting::<i32>::new(0);
+pub static FILTER_STRATEGY: GucSetting<FilterStrategy> =
+    GucSetting::<FilterStrategy>::new(FilterStrategy::Auto);
 
 static HNSW_MAX_SCAN_TUPLES: GucSetting<i32> = GucSetting::<i32>::new(20_000);
 static HNSW_SCAN_MEM_MULTIPLIER: GucSetting<f64> = GucSetting::<f64>::new(1.0);
@@ -21,6 +23,18 @@ static IVFFLAT_MAX_PROBES: GucSetting<i32> = GucSetting::<i32>::new(MAX_LISTS as
 static IVFFLAT_ITERATIVE_SCAN: GucSetting<IterativeScan> =
     GucSetting::<IterativeScan>::new(IterativeScan::Off);
 static SIMD: GucSetting<Simd> = GucSetting::<Simd>::new(Simd::Auto);
+
+#[derive(Clone, Copy, PartialEq, PostgresGucEnum)]
+pub enum FilterStrategy {
+    #[name = c"auto"]
+    Auto,
+    #[name = c"index"]
+    Index,
+    #[name = c"bitmap"]
+    Bitmap,
+    #[name = c"exact"]
+    Exact,
+}
 
 #[derive(Clone, Copy, PostgresGucEnum)]
 enum IterativeScan {
@@ -70,6 +84,9 @@ pub fn define() {
         GucContext::Userset,
         plain,
     );
+    let (name, purpose) =
+        (c"vector_ann.filter_strategy", c"Holds searches to one way of dealing with a filter.");
+    GucRegistry::define_enum_guc(name, purpose, c"", &FILTER_STRATEGY, GucContext::Userset, plain);
     let purpose = c"The memory past which a kNN join works in batches.";
     integer(c"vector_ann.join_memory", purpose, &JOIN_MEMORY, (4 << 10, i32::MAX), GucFlags::UNIT_KB);
     let (name, purpose) =

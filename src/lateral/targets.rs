@@ -97,6 +97,7 @@ impl<'a> Tables<'a> {
                     table_rows: rel.tuples.max(1.0),
                     table_pages: rel.pages as f64,
                     passing_rows: targets,
+                    candidate: Prices::LIST_CANDIDATE,
                     test: 10.0,
                     distance: nanos,
                     bitmap: f64::INFINITY,

@@ -18,6 +18,8 @@ pub struct Prices {
     pub table_pages: f64,
     /// How many rows the planner expects to pass the filter.
     pub passing_rows: f64,
+    /// Getting one more candidate from the index.
+    pub candidate: f64,
     /// Testing the filter on one row.
     pub test: f64,
     /// Reading one row's vector and measuring its distance.
@@ -28,24 +30,26 @@ pub struct Prices {
 }
 
 impl Prices {
+    pub const LIST_CANDIDATE: f64 = 950.0;
+    pub const GRAPH_CANDIDATE: f64 = 2200.0;
     const SEARCH: f64 = 30_000.0;
-    /// Getting one more candidate from the index, and one row from the table by its pointer.
-    const CANDIDATE: f64 = 450.0;
+    /// Getting one row from the table by its pointer.
     const FETCH: f64 = 300.0;
 
-    pub fn to_array(self) -> [f64; 7] {
-        let Prices { table_rows, table_pages, passing_rows, test, distance, bitmap, bitmap_rows } = self;
-        [table_rows, table_pages, passing_rows, test, distance, bitmap, bitmap_rows]
+    pub fn to_array(self) -> [f64; 8] {
+        let Prices { table_rows, table_pages, passing_rows, candidate, test, distance, bitmap, bitmap_rows } =
+            self;
+        [table_rows, table_pages, passing_rows, candidate, test, distance, bitmap, bitmap_rows]
     }
 
-    pub fn from_array(array: [f64; 7]) -> Prices {
-        let [table_rows, table_pages, passing_rows, test, distance, bitmap, bitmap_rows] = array;
-        Prices { table_rows, table_pages, passing_rows, test, distance, bitmap, bitmap_rows }
+    pub fn from_array(array: [f64; 8]) -> Prices {
+        let [table_rows, table_pages, passing_rows, candidate, test, distance, bitmap, bitmap_rows] = array;
+        Prices { table_rows, table_pages, passing_rows, candidate, test, distance, bitmap, bitmap_rows }
     }
 
     /// A candidate that is fetched and fails the filter, or that the bitmap rules out.
     pub fn rejection(&self, by_bitmap: bool) -> f64 {
-        Prices::CANDIDATE + if by_bitmap { 0.0 } else { Prices::FETCH + self.test }
+        self.candidate + if by_bitmap { 0.0 } else { Prices::FETCH + self.test }
     }
 
     /// Searches the index, of whose rows `passing` pass.
@@ -62,7 +66,7 @@ impl Prices {
     }
 
     pub fn exact_by_table(&self) -> f64 {
-        self.table_pages * 250.0 + self.table_rows * (15.0 + self.test) + self.passing_rows * self.distance
+        self.table_pages * 110.0 + self.table_rows * (8.0 + self.test) + self.passing_rows * self.distance
     }
 
     /// Makes the bitmap, and goes on in the better way.

@@ -25,6 +25,7 @@ static METHODS: PathMethods = PathMethods(pg_sys::CustomPathMethods {
 pub struct Match {
     index: *mut IndexOptInfo,
     distance: Distance,
+    has_lists: bool,
     measure: Measure,
     descends: bool,
     nulls_first: bool,
@@ -42,12 +43,12 @@ pub unsafe fn matches(root: &mut PlannerInfo, rel: &mut RelOptInfo) -> Vec<Match
             .filter(|index| pg_sys::enable_indexscan && is_usable(&**index));
         let matched = |index: *mut IndexOptInfo| {
             let relation = pg_sys::index_open((*index).indexoid, pg_sys::NoLock as i32);
-            let distance = IndexRelation::new(relation).map(IndexRelation::distance);
+            let ours = IndexRelation::new(relation).map(|index| (index.distance(), index.has_lists()));
             pg_sys::index_close(relation, pg_sys::NoLock as i32);
-            let (distance, (key, descends, nulls_first)) = (distance?, first_sort_key(root, rel)?);
+            let ((distance, has_lists), (key, descends, nulls_first)) = (ours?, first_sort_key(root, rel)?);
             let measure =
                 Monotone::of(key, index, distance.function).filter(|key| key.falls == descends)?.measure;
-            Some(Match { index, distance, measure, descends, nulls_first })
+            Some(Match { index, distance, has_lists, measure, descends, nulls_first })
         };
         usable.filter_map(matched).collect()
     }
@@ -73,7 +74,7 @@ unsafe fn search_path(
     root: &mut PlannerInfo,
     rel: &mut RelOptInfo,
     shape: &Shape,
-    Match { index, distance: Distance { function, kind, .. }, measure, descends, nulls_first }: Match,
+    Match { index, distance: Distance { function, kind, .. }, has_lists, measure, descends, nulls_first }: Match,
 ) -> *mut Path {
     // SAFETY: as in `offer`.
     unsafe {
@@ -92,6 +93,7 @@ unsafe fn search_path(
             table_rows: (*index).tuples.max(1.0),
             table_pages: rel.pages as f64,
             passing_rows: rel.rows,
+            candidate: if has_lists { Prices::LIST_CANDIDATE } else { Prices::GRAPH_CANDIDATE },
             test: rel.baserestrictcost.per_tuple / pg_sys::cpu_operator_cost.max(1e-9) * 10.0,
             distance: distance_nanos(kind, measure.column),
             bitmap: bitmap.map_or(f64::INFINITY, |(_, cost, _)| 8000.0 + 40.0 * bitmap_rows + 20.0 * cost),

@@ -7,6 +7,7 @@
 use super::Spec;
 use super::bitmap::Bitmap;
 use super::rows::{Hit, Rows};
+use crate::settings::{FILTER_STRATEGY, FilterStrategy};
 use pgrx::pg_sys;
 use std::cmp::Ordering;
 use vector_ann_search::codec::Uncoded;
@@ -33,6 +34,7 @@ pub struct Sources<'a> {
 pub struct Search {
     request: Request,
     vector: Option<Value<'static>>,
+    forced: FilterStrategy,
     pub strategy: Strategy,
     bitmap: Option<Bitmap>,
     pub ranker: Option<Ranker>,
@@ -59,6 +61,12 @@ struct Checker<'a> {
 }
 
 impl Verifier for Checker<'_> {
+    fn foresee(&mut self, later: Tid, sooner: Tid) {
+        if self.bitmap.is_none() {
+            self.rows.heap.foresee(later, sooner);
+        }
+    }
+
     fn verify(&mut self, tid: Tid) -> Result<Option<Found>, Halt> {
         let is_ruled_out = self.bitmap.is_some_and(|bitmap| !bitmap.may_hold(tid));
         if !is_ruled_out && let Some(Hit { tid, distance }) = self.rows.check(tid) {
@@ -87,6 +95,7 @@ impl Search {
         let mut search = Search {
             request,
             vector,
+            forced: FILTER_STRATEGY.get(),
             strategy: Strategy::Index,
             bitmap: None,
             ranker: None,
@@ -99,12 +108,18 @@ impl Search {
         };
         let by_index = prices.search(k, prices.passing_rows, false);
         // A LIMIT that takes much of the table is better served by reading it.
-        if prices.search(k, prices.table_rows, false) > 2.0 * prices.exact_by_table() + 1e6
-            || !sources.bitmap.is_null() && prices.with_bitmap(k) < by_index
-        {
-            search.move_on(sources)?;
+        let is_most = prices.search(k, prices.table_rows, false) > 2.0 * prices.exact_by_table() + 1e6;
+        let has_bitmap = !sources.bitmap.is_null();
+        let skips_checking = match search.forced {
+            FilterStrategy::Auto => is_most || has_bitmap && prices.with_bitmap(k) < by_index,
+            FilterStrategy::Index => false,
+            FilterStrategy::Bitmap => has_bitmap,
+            FilterStrategy::Exact => true,
+        };
+        if skips_checking {
+            search.move_on(sources)?
         } else {
-            search.search_index(sources)?;
+            search.search_index(sources)?
         }
         Ok(search)
     }
@@ -121,6 +136,8 @@ impl Search {
     fn fallback(&self, sources: &Sources) -> f64 {
         let (prices, k) = (sources.spec.prices, self.request.k as f64);
         match &self.bitmap {
+            _ if self.forced == FilterStrategy::Exact => 0.0,
+            _ if self.forced != FilterStrategy::Auto => f64::INFINITY,
             None if !sources.bitmap.is_null() => prices.with_bitmap(k).min(prices.exact_by_table()),
             Some(bitmap) if bitmap.whole_pages.is_empty() => {
                 prices.exact_by_bitmap(bitmap.rows.members().len() as f64)

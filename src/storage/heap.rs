@@ -126,6 +126,13 @@ impl Heap {
         Ok(())
     }
 
+    /// Asks for the page of a row that will be fetched later, and for a row whose page was asked for before.
+    #[inline]
+    pub fn foresee(&self, later: Tid, sooner: Tid) {
+        self.pins.foresee(later.page());
+        self.foresee_rows(sooner.page(), sooner.place()..=sooner.place(), 128);
+    }
+
     #[inline]
     fn foresee_rows(&self, block: u32, places: std::ops::RangeInclusive<u16>, most_bytes: usize) {
         let Some(page) = self.pins.foresee(block) else { return };

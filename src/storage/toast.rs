@@ -3,6 +3,7 @@
 use super::{Heap, tid_of};
 use crate::nodes::{cells, in_context};
 use pgrx::pg_sys::{self, Datum, Oid};
+use std::cmp::Ordering;
 use std::ptr::null_mut;
 use vector_ann_search::Tid;
 use zerocopy::IntoBytes;
@@ -10,6 +11,8 @@ use zerocopy::IntoBytes;
 const ON_DISK: [u8; 2] = [1, pg_sys::vartag_external::VARTAG_ONDISK as u8];
 /// `TOAST_MAX_CHUNK_SIZE`, for pages of 8 kB.
 const CHUNK_BYTES: usize = 1996;
+/// Passing this many chunks in the index costs about as much as a look-up.
+const NEAR_CHUNKS: usize = 40;
 const LOCK: pg_sys::LOCKMODE = pg_sys::AccessShareLock as pg_sys::LOCKMODE;
 
 struct Open {
@@ -17,7 +20,8 @@ struct Open {
     index: pg_sys::Relation,
     scan: pg_sys::IndexScanDesc,
     heap: Heap,
-    key: pg_sys::ScanKeyData,
+    /// The value last found, and whether the scan goes on past it.
+    last: (u32, bool),
 }
 
 pub struct Detoaster {
@@ -65,18 +69,13 @@ impl Detoaster {
                 self.close();
                 (self.table, self.open) = (pointer.va_toastrelid, Open::new(pointer.va_toastrelid));
             }
-            let Open { scan, heap, key, .. } = self.open.as_mut()?;
+            let open = self.open.as_mut()?;
             self.value.try_reserve(len.div_ceil(4).saturating_sub(self.value.len())).ok()?;
             self.value.resize(len.div_ceil(4), 0);
             self.value[0] = (len as u32) << 2;
-            key.sk_argument = pointer.va_valueid.into();
-            pg_sys::index_rescan(*scan, key, 1, null_mut(), 0);
             // All the chunks' places come first, so that their pages load together.
-            self.chunks.clear();
-            while self.chunks.len() < (len - 4).div_ceil(CHUNK_BYTES) {
-                let chunk = pg_sys::index_getnext_tid(*scan, pg_sys::ScanDirection::ForwardScanDirection);
-                self.chunks.push(tid_of(*chunk.as_ref()?));
-            }
+            open.find(pointer.va_valueid, (len - 4).div_ceil(CHUNK_BYTES), &mut self.chunks)?;
+            let heap = &open.heap;
             let (mut rest, mut number) = (self.value.as_mut_bytes().get_mut(4..len)?, 0);
             let mut copy = || {
                 pg_sys::slot_getsomeattrs_int(heap.slot, 3);
@@ -112,6 +111,38 @@ impl Detoaster {
 }
 
 impl Open {
+    /// Rows that are read in the table's order have their values in the index's order. Then going on to
+    /// the next value is quicker than looking it up.
+    unsafe fn find(&mut self, value: Oid, count: usize, chunks: &mut Vec<Tid>) -> Option<()> {
+        let (last, goes_on) = std::mem::take(&mut self.last);
+        let is_near =
+            (1..=NEAR_CHUNKS / count.max(1)).contains(&(value.to_u32().wrapping_sub(last) as usize));
+        chunks.clear();
+        // SAFETY: the scan is open and returns index rows, which have no nulls and start with the value's number.
+        unsafe {
+            if !(is_near && goes_on) {
+                let (strategy, test) = match is_near {
+                    true => (pg_sys::BTGreaterEqualStrategyNumber, pg_sys::F_OIDGE),
+                    false => (pg_sys::BTEqualStrategyNumber, pg_sys::F_OIDEQ),
+                };
+                let mut key = pg_sys::ScanKeyData::default();
+                pg_sys::ScanKeyInit(&mut key, 1, strategy as u16, test.into(), value.into());
+                pg_sys::index_rescan(self.scan, &mut key, 1, null_mut(), 0);
+            }
+            while chunks.len() < count {
+                let chunk = pg_sys::index_getnext_tid(self.scan, pg_sys::ScanDirection::ForwardScanDirection)
+                    .as_ref()?;
+                match (*self.scan).xs_itup.add(1).cast::<u32>().read_unaligned().cmp(&value.to_u32()) {
+                    Ordering::Less => {}
+                    Ordering::Equal => chunks.push(tid_of(*chunk)),
+                    Ordering::Greater => return None,
+                }
+            }
+        }
+        self.last = (value.to_u32(), is_near);
+        Some(())
+    }
+
     unsafe fn new(table: Oid) -> Option<Open> {
         // SAFETY: a TOAST table's index is a btree on the value's identifier and the chunk's number.
         unsafe {
@@ -129,20 +160,13 @@ impl Open {
             let scan = pg_sys::index_beginscan(table, index, snapshot, null_mut(), 1, 0);
             #[cfg(not(feature = "pg18"))]
             let scan = pg_sys::index_beginscan(table, index, snapshot, 1, 0);
-            let mut key = pg_sys::ScanKeyData::default();
-            pg_sys::ScanKeyInit(
-                &mut key,
-                1,
-                pg_sys::BTEqualStrategyNumber as u16,
-                pg_sys::F_OIDEQ.into(),
-                Datum::null(),
-            );
+            (*scan).xs_want_itup = true;
             Some(Open {
                 table,
                 index,
                 scan,
                 heap: Heap::new(table, snapshot, pg_sys::table_slot_create(table, null_mut())),
-                key,
+                last: (0, false),
             })
         }
     }

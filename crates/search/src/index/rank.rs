@@ -9,7 +9,10 @@ use crate::codec::Uncoded;
 use crate::query::Query;
 use crate::{Error, Result, Tid, Value};
 use std::cmp::Ordering;
-use std::collections::{BinaryHeap, HashSet};
+use std::collections::{BinaryHeap, HashSet, VecDeque};
+
+/// The most candidates that are taken from the index before they are verified.
+const LOOK_AHEAD: usize = 4;
 
 #[derive(Clone, Copy)]
 pub struct Request {
@@ -26,6 +29,8 @@ pub struct Request {
 pub struct Halt;
 
 pub trait Verifier {
+    /// Tells of two rows that are going to be verified, so that their waits for memory can overlap.
+    fn foresee(&mut self, _later: Tid, _sooner: Tid) {}
     /// The row's exact distance and the pointer to report, or `None` if it is invisible or filtered out.
     fn verify(&mut self, tid: Tid) -> Result<Option<Found>, Halt>;
 }
@@ -82,6 +87,10 @@ impl Nearest {
             Some(mut last) if row < *last => std::mem::replace(&mut last, row),
             _ => row,
         }))
+    }
+
+    fn room(&self) -> usize {
+        self.k - self.rows.len()
     }
 
     pub fn is_full(&self) -> bool {
@@ -190,7 +199,10 @@ impl Ranker {
         }
         let limit = self.query.as_ref().map_or(f32::INFINITY, |query| query.gauge.score(radius));
         // When the nearest rows all fail, the answer lies at the very edge of the search, where recall is worst.
-        let reach = self.taken.len() + 2 * self.failed_first.unwrap_or(self.taken.len());
+        let (taken, failed) = (self.taken.len(), self.failed_first.unwrap_or(self.taken.len()));
+        // If far more failed at first than later, the filter goes with the vectors, and the edge is one-sided.
+        let beyond_chance = failed.saturating_sub(2 * taken / self.request.k.max(4));
+        let reach = taken + 2 * failed + if radius.is_finite() { 12 * beyond_chance } else { 0 };
         let want = Want { limit, rank: reach.max(self.returned.saturating_add(self.batch_size)) };
         loop {
             let next = match (&mut self.source, &self.query) {
@@ -246,16 +258,23 @@ impl Ranker {
             (false, false) if self.request.effort.is_some() => self.batch_size.saturating_mul(4).max(256),
             _ => usize::MAX,
         };
-        let mut tied = 0;
+        let (mut tied, mut coming) = (0, VecDeque::new());
         while tied < patience || !nearest.is_full() {
             let radius = nearest.radius().min(self.request.radius);
-            let Some(tid) = self.candidate(index, radius)? else { break };
+            // As many more candidates as the batch lacks rows are needed in any case.
+            while coming.len() < nearest.room().clamp(1, LOOK_AHEAD)
+                && let Some(tid) = self.candidate(index, radius)?
+            {
+                coming.push_back(tid);
+                verifier.foresee(tid, coming[coming.len() / 3]);
+            }
+            let Some(tid) = coming.pop_front() else { break };
             let row = match verifier.verify(tid) {
                 Ok(Some(row)) => row,
                 Ok(None) => continue,
                 Err(halt) => return Ok(Err(halt)),
             };
-            self.failed_first.get_or_insert(self.taken.len().saturating_sub(1));
+            self.failed_first.get_or_insert(self.taken.len().saturating_sub(1 + coming.len()));
             tied = if row.distance == radius { tied + 1 } else { 0 };
             nearest.offer(row)?.map_or(Ok(()), |row| crate::error::push(&mut spare, row))?;
         }

@@ -1,6 +1,7 @@
 //! One list: adjacent pages of its rows' product codes, records and pointers, and a tail for inserts.
 //!
-//! The first page is also the head of the tail's chain, and holds the list's [`Summary`].
+//! The first page holds the list's [`Summary`]. The last page of codes is the head of the tail's chain: it
+//! is the emptiest, so the least is logged when an insert is the first to change it after a checkpoint.
 
 use super::quantizer::Quantizer;
 use crate::query::Blur;
@@ -139,7 +140,7 @@ impl List {
     }
 
     pub fn tail(&self) -> Chain {
-        Chain { head: self.entry.first, tag: self.tag(), stride: self.stride }
+        Chain { head: self.code_blocks().end - 1, tag: self.tag(), stride: self.stride }
     }
 
     /// Shows `visit` the records of the packed rows, in order, dead ones too.

@@ -112,8 +112,7 @@ impl Search {
             let next = Some(block + 1).filter(|next| list.code_blocks().contains(next)).or(after);
             next.into_iter().for_each(|next| store.foresee(next, 0..FORESEEN_BYTES));
             store.read(block, list.tag(), |page| {
-                if tail.is_none() {
-                    tail = Some(page.next);
+                if tail.replace(page.next).is_none() {
                     // The codes describe the int8 rows, which have errors of their own.
                     let summary = Summary::of(page);
                     let typical = stop.score + if query.gauge.is_product() { 0.0 } else { summary.spread };
