@@ -92,7 +92,8 @@ impl Locked<'_, '_> {
     /// Puts a page on the free list unless it is there. The root must be locked too.
     pub fn offer(&mut self, block: Block) {
         let free = self.layout.ids(block).filter(|id| self.node(*id).head().state == state::FREE).count();
-        if std::mem::replace(&mut self.page(block).extra[OFFERED], free as u32) == 0 && free > 0 {
+        // A page that has filled up may still be on the list, and must go on saying so.
+        if free > 0 && std::mem::replace(&mut self.page(block).extra[OFFERED], free as u32) == 0 {
             self.page(block).next = std::mem::replace(&mut self.root().free, block);
         }
     }
@@ -166,6 +167,27 @@ impl<'a> Graph<'a> {
 
     pub fn for_each_slot(&self, mut visit: impl FnMut(NodeId, Node) -> Result<()>) -> Result<()> {
         self.blocks().try_for_each(|block| self.read_block(block, &mut visit).map(drop))
+    }
+
+    /// Fails if one of `skipped`, the pages where a sweep met no nodes, has lost some. A crash may leave a
+    /// blank page too, but no edge leads to that.
+    pub fn account_for(&self, mut skipped: Vec<Block>) -> Result<()> {
+        let is_owned = |tag| tag == TAILS_TAG || fixed::is_tag(tag) || (1..1 << 24).contains(&tag);
+        skipped.retain(|block| !is_owned(self.store.tag_of(*block)));
+        if skipped.is_empty() {
+            return Ok(());
+        }
+        let mut wanted = std::collections::BTreeSet::new();
+        let mut note = |id: NodeId| wanted.extend(skipped.binary_search(&self.block_of(id)));
+        Root::read(self.store)?.entrances.iter().for_each(|entrance| note(entrance.id));
+        self.for_each_slot(|_, slot| {
+            if slot.head().state == state::LIVE {
+                slot.links().map(|(_, link)| link.target).chain([slot.head().next.get()]).for_each(&mut note);
+            }
+            Ok(())
+        })?;
+        // An insert may have written it since.
+        wanted.into_iter().try_for_each(|at| self.store.read(skipped[at], NODES_TAG, |_| Ok(())))
     }
 
     /// Changes pages of nodes, or the root, in one WAL record. Nothing is written if `change` returns `None`.
@@ -300,6 +322,11 @@ impl<'a> Graph<'a> {
             Ok(true) => self.offer(block).map(|()| true),
             is_lost => Ok(is_lost.is_ok()),
         }
+    }
+
+    /// Whether a page says that it is on the free list, and the next page there.
+    pub fn offered(&self, block: Block) -> Result<(bool, Block)> {
+        self.store.read(block, NODES_TAG, |page| Ok((page.extra[OFFERED] != 0, page.next)))
     }
 
     pub fn offer(&self, block: Block) -> Result<()> {

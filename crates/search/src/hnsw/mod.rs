@@ -2,6 +2,7 @@
 
 mod build;
 mod calibration;
+mod check;
 mod copies;
 mod graph;
 mod insert;
@@ -13,7 +14,7 @@ mod vacuum;
 mod walk;
 
 use crate::codec::Codec;
-use crate::index::{Candidates, Effort, Facts, Method, Options};
+use crate::index::{Audit, Candidates, Effort, Facts, Method, Options};
 use crate::job::Job;
 use crate::query::Query;
 use crate::rows::Row;
@@ -102,9 +103,9 @@ impl Method for Hnsw {
         codec: &Codec,
         visit: &mut dyn FnMut(Row) -> Result<()>,
     ) -> Result<()> {
-        let (graph, mut with_buckets) = (Graph::open(store, codec)?.0, Vec::new());
+        let (graph, mut with_buckets, mut skipped) = (Graph::open(store, codec)?.0, Vec::new(), Vec::new());
         for block in graph.blocks() {
-            graph.read_block(block, |id, node| {
+            let holds_nodes = graph.read_block(block, |id, node| {
                 let head = node.head();
                 if head.state != state::LIVE || head.level > 0 {
                     return Ok(());
@@ -113,6 +114,9 @@ impl Method for Hnsw {
                     .extend((head.next != NO_NODE).then(|| (id, head.next.get(), node.record().to_vec())));
                 node.tids().try_for_each(|tid| visit(Row { tid, ..node.row() }))
             })?;
+            if !holds_nodes {
+                crate::error::push(&mut skipped, block)?;
+            }
             for (id, mut bucket, record) in with_buckets.drain(..) {
                 let (mut visit, mut steps) =
                     (|tid: Tid| visit(Row { tid, ..Row::parse(&record) }), copies::Steps::default());
@@ -121,7 +125,7 @@ impl Method for Hnsw {
                 }
             }
         }
-        Ok(())
+        graph.account_for(skipped)
     }
 
     fn delete(&self, store: &dyn Store, codec: &Codec, reaper: &mut Reaper, _: &Job) -> Result<()> {
@@ -137,6 +141,10 @@ impl Method for Hnsw {
         let is_due =
             root.changed > root.calibrated / CHANGED_SHARE || root.calibrated == 0 && root.nodes >= MIN_NODES;
         if is_due { calibrate(&graph, codec, job) } else { Ok(()) }
+    }
+
+    fn check(&self, store: &dyn Store, codec: &Codec, audit: &mut Audit) -> Result<()> {
+        check::check(store, codec, audit)
     }
 
     fn mark_pages(&self, store: &dyn Store, codec: &Codec, mark: &mut dyn FnMut(Range<Block>)) -> Result<()> {

@@ -201,18 +201,25 @@ fn anchor(graph: &Graph, doomed: &Bitmap) -> Result<u32> {
 
 /// How many live nodes the entrances lead to by pinned edges.
 pub fn count_reachable(graph: &Graph, root: &Root) -> Result<usize> {
-    let (mut stack, mut seen, mut count) =
-        (root.entrances.map(|each| each.id).to_vec(), Bitmap::default(), 0);
+    Ok(reachable(graph, root)?.iter().count())
+}
+
+pub fn reachable(graph: &Graph, root: &Root) -> Result<Bitmap> {
+    let (mut stack, mut seen, mut live) =
+        (root.entrances.map(|each| each.id).to_vec(), Bitmap::default(), Bitmap::default());
     while let Some(id) = stack.pop() {
-        if id != NO_NODE && seen.insert(id)? {
+        if id != NO_NODE && !seen.contains(id) {
             graph.read(id, |node| {
-                count += (node.head().state == state::LIVE) as usize;
+                seen.insert(id)?;
+                if node.head().state == state::LIVE {
+                    live.insert(id)?;
+                }
                 let is_node = matches!(node.head().state, state::LIVE | state::DOOMED);
                 children(node).filter(|_| is_node).try_for_each(|child| push(&mut stack, child))
             })?;
         }
     }
-    Ok(count)
+    Ok(live)
 }
 
 /// The nodes that a node keeps reachable.

@@ -1,5 +1,6 @@
 //! What an index method supplies.
 
+use super::Audit;
 use crate::codec::Codec;
 use crate::job::Job;
 use crate::query::Query;
@@ -110,4 +111,6 @@ pub trait Method {
     /// Reports every page that the method has allocated and still uses.
     fn mark_pages(&self, store: &dyn Store, codec: &Codec, mark: &mut dyn FnMut(Range<Block>)) -> Result<()>;
     fn facts(&self, store: &dyn Store, codec: &Codec) -> Result<Facts>;
+    /// Looks for damage, and claims the same pages as `mark_pages`. It only reads, beside any writer.
+    fn check(&self, store: &dyn Store, codec: &Codec, audit: &mut Audit) -> Result<()>;
 }

@@ -1,11 +1,13 @@
 //! What every index method shares: the first page, the rows that have no code, and the order of results.
 
 mod build;
+mod check;
 mod method;
 mod rank;
 mod sweep;
 
 pub use build::Builder;
+pub use check::{Audit, Entries, Fault, check_pages};
 pub use method::{Candidates, Effort, Facts, Method, MethodId, Options, Want};
 pub use rank::{Found, Halt, Nearest, Ranker, Request, Verifier};
 pub use sweep::Sweep;
@@ -81,6 +83,9 @@ impl Index {
     pub fn open(store: Rc<dyn Store>) -> Result<Index> {
         let meta = Meta::read(&*store)?;
         let read_codec = |extent: Extent| {
+            if extent.len > store::MAX_VALUE_BYTES {
+                return Err(Error::Damaged(fixed::META, "its metadata cannot be read"));
+            }
             let frame: Frame = store::decode(extent.first, &extent.read(&*store, 0..extent.len)?)?;
             let codec = frame.is_sound().then(|| Codec::new(meta.metric, frame));
             codec.ok_or(Error::Damaged(extent.first, "its number of dimensions is out of range"))

@@ -2,6 +2,7 @@
 
 mod build;
 pub mod calibration;
+mod check;
 pub mod directory;
 pub mod list;
 pub mod quantizer;
@@ -10,7 +11,7 @@ mod search;
 mod vacuum;
 
 use crate::codec::Codec;
-use crate::index::{Candidates, Effort, Facts, Method, Options};
+use crate::index::{Audit, Candidates, Effort, Facts, Method, Options};
 use crate::job::Job;
 use crate::query::Query;
 use crate::rows::Row;
@@ -105,6 +106,10 @@ impl Method for Ivfpq {
 
     fn maintain(&self, store: &dyn Store, codec: &Codec, options: &Options, job: &Job) -> Result<()> {
         vacuum::maintain(store, codec, options, job)
+    }
+
+    fn check(&self, store: &dyn Store, codec: &Codec, audit: &mut Audit) -> Result<()> {
+        check::check(store, codec, audit)
     }
 
     fn mark_pages(&self, store: &dyn Store, codec: &Codec, mark: &mut dyn FnMut(Range<Block>)) -> Result<()> {

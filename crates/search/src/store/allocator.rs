@@ -14,6 +14,8 @@ const TAG: u32 = fixed::tag(fixed::ALLOCATOR);
 const END: usize = 0;
 const LAST_TAG: usize = 1;
 const FREES: usize = 2;
+/// Pages are handed out before the file has them, but outside a build never this many at once.
+const MOST_UNWRITTEN: Block = 1 << 17;
 
 /// The start and end of free runs, in order.
 fn runs(page: &Page) -> Vec<[Block; 2]> {
@@ -33,20 +35,42 @@ pub fn create(store: &dyn Store) {
 
 /// Returns the first of `count` adjacent pages, which the caller must `put` before anything else, and a new tag.
 pub fn allocate(store: &dyn Store, count: u32) -> Result<(Block, u32)> {
-    let allocated = store.update(fixed::ALLOCATOR, TAG, |page| {
-        let mut runs = runs(page);
-        // The tightest run keeps the long ones for lists.
-        let fitting = runs.iter_mut().filter(|[start, end]| end.saturating_sub(*start) >= count);
-        let start =
-            fitting.min_by_key(|[start, end]| end - start).map_or(&mut page.extra[END], |run| &mut run[0]);
-        let first = *start;
-        *start = first.checked_add(count).filter(|_| first >= fixed::COUNT)?;
-        runs.retain(|[start, end]| start < end);
-        set_runs(page, &runs);
-        page.extra[LAST_TAG] = page.extra[LAST_TAG].wrapping_add(1);
-        Some((first, page.extra[LAST_TAG]))
-    })?;
-    allocated.ok_or(Error::Damaged(fixed::ALLOCATOR, "it has no page to hand out"))
+    loop {
+        let (pages, mut refusal) = (store.page_count(), Ok(0));
+        let allocated = store.update(fixed::ALLOCATOR, TAG, |page| {
+            let Usage { mut end, free: mut runs, .. } = Usage::of(page).map_err(|e| refusal = Err(e)).ok()?;
+            // The tightest run keeps the long ones for lists.
+            let fitting = runs.iter_mut().filter(|[start, end]| end - start >= count);
+            let start = match fitting.min_by_key(|[start, end]| end - start) {
+                Some([start, _]) => start,
+                None if end <= pages => &mut end,
+                None => {
+                    refusal = Ok(end);
+                    return None;
+                }
+            };
+            let first = *start;
+            *start = first.checked_add(count).ok_or_else(|| refusal = Err(Error::Full)).ok()?;
+            runs.retain(|[start, end]| start < end);
+            set_runs(page, &runs);
+            (page.extra[END], page.extra[LAST_TAG]) = (end, page.extra[LAST_TAG].wrapping_add(1));
+            Some((first, page.extra[LAST_TAG]))
+        })?;
+        if let Some(allocated) = allocated {
+            return Ok(allocated);
+        }
+        // The file catches up first. Otherwise, on a full disk, every failed insert would use up a page.
+        let end = refusal?;
+        check_end(store, end)?;
+        store.grow_to(end);
+    }
+}
+
+fn check_end(store: &dyn Store, end: Block) -> Result<()> {
+    match end.saturating_sub(store.page_count()) {
+        ..=MOST_UNWRITTEN => Ok(()),
+        _ => Err(Error::Damaged(fixed::ALLOCATOR, "it counts more pages than the file has")),
+    }
 }
 
 /// The pages may be handed out again at once, so nothing current may point at them.
@@ -86,9 +110,21 @@ pub struct Usage {
 
 impl Usage {
     pub fn read(store: &dyn Store) -> Result<Usage> {
-        store.read(fixed::ALLOCATOR, TAG, |page| {
-            Ok(Usage { end: page.extra[END], free: runs(page), frees: page.extra[FREES] })
-        })
+        let usage = store.read(fixed::ALLOCATOR, TAG, Usage::of)?;
+        check_end(store, usage.end).map(|()| usage)
+    }
+
+    fn of(page: &Page) -> Result<Usage> {
+        let usage = Usage { end: page.extra[END], free: runs(page), frees: page.extra[FREES] };
+        match [&[fixed::COUNT], usage.free.as_flattened(), &[usage.end]].into_iter().flatten().is_sorted() {
+            true => Ok(usage),
+            false => Err(Error::Damaged(fixed::ALLOCATOR, "its free pages are out of order")),
+        }
+    }
+
+    pub fn is_free(&self, block: Block) -> bool {
+        let run = self.free.get(self.free.partition_point(|[_, end]| *end <= block));
+        block >= self.end || run.is_some_and(|[start, _]| *start <= block)
     }
 
     pub fn free_pages(&self) -> u32 {

@@ -4,6 +4,7 @@
 
 use super::records::Joiner;
 use super::{BODY_BYTES, Block, NO_BLOCK, Page, Store, allocator};
+use crate::index::Audit;
 use crate::{Error, Result, Tid};
 
 /// The word of the head's `Page::extra` that points below the top, where [`Chain::compact`] made room.
@@ -138,6 +139,20 @@ impl Chain {
             crate::error::push(&mut blocks, block).map(|()| true)
         })?;
         Ok((blocks, bytes / self.stride))
+    }
+
+    /// Claims the pages below the head.
+    pub fn check(&self, store: &dyn Store, audit: &mut Audit) -> Result<()> {
+        let (top, room) = store.read(self.head, self.tag, |head| Ok((head.next, head.extra[ROOM])))?;
+        let (mut blocks, mut bytes) = (Vec::new(), 0);
+        self.walk(store, top, |block, page| {
+            bytes += page.used as usize;
+            let is_whole = bytes.is_multiple_of(self.stride) || self.stride > BODY_BYTES && page.room() == 0;
+            audit.require(is_whole, block, "it holds part of a record");
+            crate::error::push(&mut blocks, block).map(|()| is_whole)
+        })?;
+        audit.require(room == NO_BLOCK || blocks.contains(&room), self.head, "it points outside its chain");
+        blocks.into_iter().try_for_each(|block| audit.claim(block..block + 1))
     }
 
     /// Closes the gaps that dead records left, for later appends to fill. Records must fit in a page.

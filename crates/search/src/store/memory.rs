@@ -28,6 +28,11 @@ impl MemoryStore {
         history.into_iter().map(|pages| MemoryStore { pages: pages.into(), ..Default::default() }).collect()
     }
 
+    /// The same pages, to be changed apart from these.
+    pub fn fork(&self) -> MemoryStore {
+        MemoryStore { pages: self.pages.clone(), ..Default::default() }
+    }
+
     /// Runs `other` once, after `pins` more page reads, at a moment when the writers' lock is free.
     pub fn interrupt_after(&self, pins: usize, other: impl FnOnce() + 'static) {
         self.interruption.replace(Some((pins, Box::new(other))));
@@ -59,6 +64,11 @@ thread_local!(static BLANK: Rc<Page> = Rc::new(Page::new(0, &[])));
 impl Store for MemoryStore {
     fn page_count(&self) -> Block {
         self.pages.borrow().len() as Block
+    }
+
+    fn grow_to(&self, pages: Block) {
+        let len = self.page_count().max(pages);
+        self.pages.borrow_mut().resize(len as usize, BLANK.with(Rc::clone));
     }
 
     fn pin_page(&self, block: Block) -> u32 {

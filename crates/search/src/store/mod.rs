@@ -43,6 +43,10 @@ pub mod fixed {
     pub const fn tag(block: Block) -> u32 {
         0xa22a_0000 + block
     }
+
+    pub const fn is_tag(value: u32) -> bool {
+        value.wrapping_sub(tag(0)) < COUNT
+    }
 }
 
 /// What follows PostgreSQL's page header.
@@ -92,6 +96,8 @@ pub enum Writers {
 pub trait Store {
     /// The number of pages. It may cost a system call.
     fn page_count(&self) -> Block;
+    /// Adds blank pages until there are this many. That is not logged.
+    fn grow_to(&self, pages: Block);
     /// Keeps a page in memory, unlocked, and returns a handle. This is also where a cancel unwinds.
     fn pin_page(&self, block: Block) -> u32;
     fn unpin_page(&self, handle: u32);
@@ -160,6 +166,12 @@ impl dyn Store + '_ {
         self.pin(block).read(tag, read)
     }
 
+    pub fn tag_of(&self, block: Block) -> u32 {
+        let mut tag = 0;
+        self.read_page(self.pin(block).handle, &mut |page| tag = page.tag);
+        tag
+    }
+
     /// Changes one page. Nothing is written if `change` returns `None`.
     pub fn update<T>(
         &self,
@@ -194,10 +206,11 @@ impl dyn Store + '_ {
 }
 
 /// The limit keeps a damaged length from being allocated.
+pub const MAX_VALUE_BYTES: usize = 1 << 20;
 const BINCODE: bincode::config::Configuration<
     bincode::config::LittleEndian,
     bincode::config::Fixint,
-    bincode::config::Limit<{ 1 << 20 }>,
+    bincode::config::Limit<MAX_VALUE_BYTES>,
 > = bincode::config::legacy().with_limit();
 
 pub fn encode(value: &impl Serialize) -> Vec<u8> {

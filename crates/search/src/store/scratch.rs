@@ -27,6 +27,10 @@ impl Store for ScratchStore {
         self.count.get()
     }
 
+    fn grow_to(&self, pages: Block) {
+        (self.count.get()..pages).for_each(|block| self.put(block, &Page::new_zeroed()));
+    }
+
     fn pin_page(&self, block: Block) -> u32 {
         block
     }

@@ -2,6 +2,7 @@
 
 use crate::table::*;
 use vector_ann_search::codec::Metric;
+use vector_ann_search::index::check_pages;
 use vector_ann_search::store::allocator::Usage;
 use vector_ann_search::store::fixed;
 
@@ -23,6 +24,7 @@ fn crash_throughout(table: &mut Table, operation: impl FnOnce(&mut Table)) {
             crashed.rows.keys().all(|tid| indexed.binary_search(tid).is_ok()),
             "a row is lost after record {at}"
         );
+        assert_eq!(check_pages(crashed.store.clone()).unwrap(), [].into(), "after record {at}");
         assert_eq!(crashed.search(query, 20, DEFAULT, |_| true).len(), crashed.rows.len().min(20));
         if at % every == 0 {
             crashed.vacuum(|_| false);

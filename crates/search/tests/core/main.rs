@@ -1,6 +1,7 @@
 //! Seeded property tests against a brute-force oracle, on pages in memory.
 
 mod crashes;
+mod damage;
 mod hnsw;
 mod ivfpq;
 mod joins;

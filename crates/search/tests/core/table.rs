@@ -1,7 +1,7 @@
 //! A table with an index on it, and the brute-force answers.
 
 use fastrand::Rng;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use vector_ann_search::codec::Metric;
 use vector_ann_search::index::*;
@@ -146,6 +146,22 @@ impl Table {
 
     pub fn assert_whole(&self) {
         assert!(self.indexed().iter().eq(self.rows.keys()), "the index does not hold each row once");
+        assert_eq!(self.faults(), BTreeSet::new());
+    }
+
+    /// What the check finds, in so little memory that it takes the rows in several rounds.
+    pub fn faults(&self) -> BTreeSet<Fault> {
+        let (mut faults, mut first) = (check_pages(self.store.clone()).unwrap(), Some(0));
+        let Ok(index) = Index::open(self.store.clone()) else { return faults };
+        while let Some(page) = first {
+            let mut entries = match Entries::read(&index, page, 48 * 1500) {
+                Ok(entries) => entries,
+                Err(error) => return faults.into_iter().chain(Fault::of(error)).collect(),
+            };
+            faults.extend(self.rows.iter().filter_map(|(tid, row)| entries.compare(*tid, Some(row))));
+            first = entries.rest();
+        }
+        faults
     }
 
     pub fn count(&self, name: &str) -> usize {

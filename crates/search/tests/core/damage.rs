@@ -1,0 +1,166 @@
+//! Damages pages at random. Every operation must end, with an answer or an error, and the check must notice
+//! whatever costs a row.
+
+use crate::table::*;
+use fastrand::Rng;
+use std::collections::BTreeSet;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use vector_ann_search::codec::Metric;
+use vector_ann_search::index::*;
+use vector_ann_search::job::Job;
+use vector_ann_search::store::allocator::{self, Usage};
+use vector_ann_search::store::{Block, Page, Store, fixed};
+use vector_ann_search::{Error, Result, Tid};
+use zerocopy::{FromZeros, IntoBytes};
+
+/// `make soak` raises it.
+fn rounds() -> u64 {
+    std::env::var("DAMAGE_ROUNDS").map_or(300, |rounds| rounds.parse().unwrap())
+}
+
+/// An index with every kind of page: bags, tails, buckets, free pages and free slots.
+fn lived_in(method: MethodId, metric: Metric, rows: usize, dimensions: usize) -> Table {
+    let mut table = Table::new(method, metric, cloud(1, rows, dimensions));
+    table.insert(vec![vec![0.0; dimensions]; 5]);
+    table.insert(vec![vec![1.0; dimensions]; 20]);
+    table.vacuum(|tid| tid.0.is_multiple_of(7));
+    table.insert(cloud(2, rows / 20, dimensions));
+    assert_eq!(table.faults(), BTreeSet::new());
+    table
+}
+
+fn page_of(store: &dyn Store, block: Block) -> Page {
+    store.read(block, store.tag_of(block), |page| Ok(page.clone())).unwrap()
+}
+
+fn damage(store: &dyn Store, rng: &mut Rng) {
+    let pages = store.page_count();
+    let block =
+        if rng.bool() { rng.u32(..pages) } else { [0, 1, 2, 2, 2, 4, rng.u32(..pages)][rng.usize(..7)] };
+    let mut page = page_of(store, block);
+    let (len, kind) = (40 + page.bytes().len(), rng.u8(..10));
+    let at = [rng.usize(..len), rng.usize(..len.min(100)), rng.usize(4..20)][rng.usize(..3)];
+    let bytes = page.as_mut_bytes();
+    match kind {
+        0 => bytes.fill(0),
+        1 => page = page_of(store, rng.u32(..pages)),
+        2 => page.next = [block, rng.u32(..pages), pages + 5][rng.usize(..3)],
+        3 => rng.fill(&mut bytes[at..len.max(at)]),
+        4 => bytes[at..].fill(0xff),
+        5 | 6 => bytes[at] ^= 1 << rng.u8(..8),
+        _ => {
+            let odd = [0, 1, block, pages, 1 << 31, u32::MAX, f32::INFINITY.to_bits(), rng.u32(..)];
+            bytes[at / 4 * 4..][..4].copy_from_slice(&odd[rng.usize(..odd.len())].to_le_bytes());
+        }
+    }
+    store.put(block, &page);
+}
+
+struct Heap<'a>(&'a Table, &'a [f32]);
+
+impl Verifier for Heap<'_> {
+    fn verify(&mut self, tid: Tid) -> Result<Option<Found>, Halt> {
+        Ok(self.0.rows.get(&tid).map(|row| Found { distance: self.0.metric.distance(row, self.1), tid }))
+    }
+}
+
+fn search(table: &Table, query: &[f32], k: usize, effort: Option<Effort>) -> Result<Vec<Found>> {
+    let index = Index::open(table.store.clone())?;
+    let request = Request { k, effort, radius: f64::INFINITY, ties: false };
+    let mut ranker = Ranker::new(&index, Some(query), request)?;
+    Ok(ranker.next_batch(&index, &mut Heap(table, query))?.unwrap_or_default())
+}
+
+fn survive(table: &Table, query: &[f32], whole: usize) {
+    let (open, job) = (|| Index::open(table.store.clone()), Job::small());
+    let (is_sound, pages) = (table.faults().is_empty(), table.store.page_count());
+    let all = search(table, query, 1 << 20, DEFAULT).map(|found| found.len());
+    assert!(!is_sound || all == Ok(whole), "the check passed an index that gives {all:?} of {whole} rows");
+    let outcomes = [
+        search(table, query, 10, DEFAULT).map(drop),
+        search(table, query, 10, Some(Effort::Manual(30))).map(drop),
+        search(table, query, 10, None).map(drop),
+        open().and_then(|index| index.facts()).map(drop),
+        open().and_then(|mut index| (0..3).try_for_each(|at| index.insert(tid(90_000 + at), Some(query)))),
+        open().and_then(|mut index| index.insert(tid(90_003), None)),
+        open().and_then(|index| index.delete(&mut |tid| tid.0.is_multiple_of(61), &job)).map(drop),
+        open().and_then(|index| index.maintain(&job)),
+    ];
+    for error in outcomes.into_iter().filter_map(Result::err) {
+        let says_damaged =
+            matches!(error, Error::Damaged(..) | Error::Reused(_) | Error::Foreign | Error::Version(_));
+        assert!(says_damaged || !is_sound && matches!(error, Error::Dimensions { .. }), "{error:?}");
+    }
+    assert!(table.store.page_count() < 2 * pages + (1 << 18), "the file has run away");
+}
+
+#[test]
+fn no_damage_panics_hangs_or_hides_a_lost_row() {
+    let mut failed = Vec::new();
+    for method in METHODS {
+        for (metric, rows, dimensions) in [(Metric::Cosine, 2400, 16), (Metric::Ip, 20, 9000)] {
+            let (table, query) = (lived_in(method, metric, rows, dimensions), &cloud(3, 1, dimensions)[0]);
+            let whole = search(&table, query, 1 << 20, DEFAULT).unwrap().len();
+            for seed in 0..if rows > 1000 { rounds() } else { rounds() / 5 } {
+                let damaged = table.on(table.store.fork());
+                damage(&*damaged.store, &mut Rng::with_seed(seed));
+                if catch_unwind(AssertUnwindSafe(|| survive(&damaged, query, whole))).is_err() {
+                    eprintln!("that was {method:?}, {dimensions} dimensions, seed {seed}");
+                    failed.push((method, dimensions, seed));
+                }
+            }
+        }
+    }
+    assert_eq!(failed, []);
+}
+
+#[test]
+fn a_blank_page_never_shortens_an_exact_answer() {
+    for method in METHODS {
+        let (table, query) = (lived_in(method, Metric::L2, 2400, 16), &cloud(3, 1, 16)[0]);
+        let mut refused = 0;
+        for block in 0..table.store.page_count() {
+            let damaged = table.on(table.store.fork());
+            damaged.store.put(block, &Page::new_zeroed());
+            match search(&damaged, query, 1 << 20, None) {
+                Ok(found) => assert_eq!(found.len(), table.rows.len(), "{method:?}, page {block}"),
+                Err(_) => refused += !damaged.faults().is_empty() as u32,
+            }
+        }
+        assert!(refused > 20);
+    }
+}
+
+#[test]
+fn the_check_names_each_wrong_row() {
+    for method in METHODS {
+        let mut table = lived_in(method, Metric::L2, 2400, 16);
+        let [twice, changed] = [1, 1500].map(|at| *table.rows.keys().nth(at).unwrap());
+        table.index().insert(twice, Some(&table.rows[&twice])).unwrap();
+        table.rows.get_mut(&changed).unwrap()[3] += 1.0;
+        table.rows.insert(tid(9000), vec![1.0; 16]);
+        let expected = [
+            Fault::Row(twice, "it is in the index twice"),
+            Fault::Row(changed, "its entry does not match its value"),
+            Fault::Row(tid(9000), "it is missing from the index"),
+        ];
+        assert_eq!(table.faults(), expected.into());
+    }
+}
+
+#[test]
+fn the_check_sees_a_page_that_is_used_and_free() {
+    for method in METHODS {
+        let table = Table::new(method, Metric::L2, cloud(1, 100, 16));
+        allocator::free(&*table.store, std::iter::once(fixed::COUNT..fixed::COUNT + 1)).unwrap();
+        assert_eq!(table.faults(), [Fault::Page(fixed::COUNT, "it is both used and free")].into());
+    }
+}
+
+/// As on a full disk, where each insert fails after it has been handed a page.
+#[test]
+fn pages_are_not_handed_out_far_past_the_file() {
+    let table = Table::new(MethodId::Ivfpq, Metric::L2, Vec::new());
+    (0..100).for_each(|_| _ = allocator::allocate(&*table.store, 1).unwrap());
+    assert_eq!(Usage::read(&*table.store).unwrap().end, table.store.page_count() + 1);
+}
