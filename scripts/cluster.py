@@ -68,7 +68,7 @@ class Cluster:
                 self.run("pg_basebackup", "-D", self.data, "-d", source, "-NR", "-c", "fast")
             else:
                 locale = ("--encoding=UTF8", "--locale=C")
-                self.run("initdb", "-D", self.data, "-U", "postgres", "-A", "trust", "-N", *locale)
+                self.run("initdb", "-D", self.data, "-U", "postgres", "-A", "trust", "-Nk", *locale)
             self.start()
         except BaseException:
             self.__exit__()

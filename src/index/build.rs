@@ -32,7 +32,7 @@ pub extern "C-unwind" fn phase_name(number: i64) -> *mut c_char {
 ///
 /// # Safety
 /// `datum` is of that kind.
-pub(super) unsafe fn read_value(kind: Kind, datum: Datum) -> Value<'static> {
+pub unsafe fn read_value(kind: Kind, datum: Datum) -> Value<'static> {
     // SAFETY: the caller's promise.
     let value = unsafe { kind.value(datum) };
     let (found, most) = (value.dimensions(), value.max_dimensions());

@@ -1,6 +1,7 @@
 //! The algorithms' errors as PostgreSQL's.
 
 use super::IndexRelation;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use vector_ann_search::index::FORMAT_VERSION;
 use vector_ann_search::{Error, Result};
 
@@ -13,6 +14,25 @@ impl<T> OrRaise<T> for Result<T> {
     fn or_raise(self, index: impl Into<Option<IndexRelation>>) -> T {
         self.unwrap_or_else(|error| report(error, index.into()))
     }
+}
+
+impl IndexRelation {
+    /// Runs `work`, which reads the index's pages. If it trips over what they hold, the index is damaged.
+    #[inline]
+    pub fn guard<T>(self, work: impl FnOnce() -> T) -> T {
+        catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+            // PostgreSQL's errors unwind too, but not as text.
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            let Some(cause) = text.or(panic.downcast_ref::<&str>().copied()) else { resume_unwind(panic) };
+            raise!(ERRCODE_INDEX_CORRUPTED, "index \"{}\" is damaged", self.name();
+                detail: "Reading it failed: {cause}."; hint: "REINDEX it. The table's rows are not affected.")
+        })
+    }
+}
+
+/// Both [`IndexRelation::guard`] and [`OrRaise`], for work that may have no index.
+pub fn run_on<T>(index: Option<IndexRelation>, work: impl FnOnce() -> Result<T>) -> T {
+    if let Some(index) = index { index.guard(work) } else { work() }.or_raise(index)
 }
 
 #[cold]

@@ -6,8 +6,8 @@ mod options;
 mod scan;
 mod write;
 
-pub use build::phase_number;
-pub use errors::OrRaise;
+pub use build::{phase_number, read_value};
+pub use errors::{OrRaise, run_on};
 pub use options::define as define_options;
 
 use crate::fmgr::exported_name;
@@ -176,13 +176,13 @@ impl IndexRelation {
         self.algorithm() == MethodId::Ivfpq
     }
 
-    fn buffers(self) -> Buffers {
+    pub fn buffers(self) -> Buffers {
         // SAFETY: the promise made to `new`.
         unsafe { Buffers::new(self.relation) }
     }
 
     pub fn open(self) -> Index {
-        Index::open(Rc::new(self.buffers())).or_raise(self)
+        self.guard(|| Index::open(Rc::new(self.buffers()))).or_raise(self)
     }
 
     /// What the settings ask of a search; `None` is exact.

@@ -103,7 +103,7 @@ pub unsafe extern "C-unwind" fn next(scan: IndexScanDesc, _direction: pg_sys::Sc
     // SAFETY: `begin` made the scan.
     unsafe {
         let Some(state) = &mut *(*scan).opaque.cast::<Option<Scan>>() else { return false };
-        let Some((tid, least)) = state.next() else { return false };
+        let Some((tid, least)) = state.relation.guard(|| state.next()) else { return false };
         let orders = (*scan).numberOfOrderBys as usize;
         ((*scan).xs_heaptid, (*scan).xs_recheck, (*scan).xs_recheckorderby) =
             (item_pointer(tid), false, orders > 0);

@@ -39,7 +39,7 @@ pub unsafe extern "C-unwind" fn insert(
         }
         let inserter = &mut *(*info).ii_AmCache.cast::<Inserter>();
         let value = (!*nulls).then(|| read_value(inserter.kind, *values));
-        inserter.index.insert(tid_of(*pointer), value.as_ref()).or_raise(index);
+        index.guard(|| inserter.index.insert(tid_of(*pointer), value.as_ref())).or_raise(index);
     }
     false
 }
@@ -72,7 +72,9 @@ pub unsafe extern "C-unwind" fn bulk_delete(
             (vacuuming(info, result), callback.expect("there is a callback"));
         let mut is_dead =
             |tid| pg_sys::ffi::pg_guard_ffi_boundary(|| callback(&mut item_pointer(tid), state));
-        let tally = with_job(Work::Vacuum, |job| index.delete(&mut is_dead, job)).or_raise(relation);
+        let tally = relation
+            .guard(|| with_job(Work::Vacuum, |job| index.delete(&mut is_dead, job)))
+            .or_raise(relation);
         result.tuples_removed += tally.removed as f64;
         result
     }
@@ -89,8 +91,8 @@ pub unsafe extern "C-unwind" fn clean_up(
             return result;
         }
         let (relation, index, result) = vacuuming(info, result);
-        with_job(Work::Vacuum, |job| index.maintain(job)).or_raise(relation);
-        let facts = index.facts().or_raise(relation);
+        let maintain = || with_job(Work::Vacuum, |job| index.maintain(job)).and_then(|()| index.facts());
+        let facts = relation.guard(maintain).or_raise(relation);
         result.num_index_tuples = facts.rows as f64;
         result.num_pages = index.store().page_count();
         result.pages_free = facts.pages.iter().find(|part| part.0 == "free").map_or(0, |part| part.1 as u32);

@@ -1,5 +1,6 @@
 //! Functions that tell users about an index.
 
+mod check;
 mod info;
 mod recall;
 
@@ -49,9 +50,31 @@ fn with_index<T>(index: Oid, inspect: impl FnOnce(IndexRelation, pg_sys::Relatio
             raise!(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "index \"{name}\" cannot be read here";
                 detail: "It is not valid, is another session's temporary index, or is unlogged on a standby.");
         }
-        let outcome = inspect(index, table);
+        let outcome = as_owner(table, || index.guard(|| inspect(index, table)));
         pg_sys::index_close(relation, LOCK);
         pg_sys::table_close(table, LOCK);
+        outcome
+    }
+}
+
+/// Runs `evaluate` as PostgreSQL runs an index's expressions. They are the table owner's code, which must not
+/// get the caller's rights. An error puts everything back when it aborts the transaction.
+///
+/// # Safety
+/// `table` is open.
+unsafe fn as_owner<T>(table: pg_sys::Relation, evaluate: impl FnOnce() -> T) -> T {
+    let (mut user, mut context) = (Oid::INVALID, 0);
+    // SAFETY: the caller's promise.
+    unsafe {
+        pg_sys::GetUserIdAndSecContext(&mut user, &mut context);
+        let restricted = context | pg_sys::SECURITY_RESTRICTED_OPERATION as i32;
+        pg_sys::SetUserIdAndSecContext((*(*table).rd_rel).relowner, restricted);
+        let level = pg_sys::NewGUCNestLevel();
+        #[cfg(not(any(feature = "pg15", feature = "pg16")))]
+        pg_sys::RestrictSearchPath();
+        let outcome = evaluate();
+        pg_sys::AtEOXact_GUC(false, level);
+        pg_sys::SetUserIdAndSecContext(user, context);
         outcome
     }
 }

@@ -36,7 +36,9 @@ sql_functions! {
     fn recall_of_queries(index: Oid, k: i32, select: Datum, call: Call) -> Datum {
         // SAFETY: the argument is text.
         let select = unsafe { String::from_datum(select, false) }.unwrap_or_default();
-        measure(index, k, call, |trial| queries_of(&select).into_iter().for_each(|vector| trial.run(vector, None)))
+        // The SELECT runs first, while the caller's own rights are in force.
+        let queries = queries_of(&select);
+        measure(index, k, call, |trial| queries.into_iter().for_each(|vector| trial.run(vector, None)))
     }
 }
 

@@ -119,7 +119,7 @@ impl Partitions {
             let opened = index.map(IndexRelation::open);
             let mut join = Join::new(settings, &mut source, opened.as_ref(), job);
             join.report = Report { targets: 0, ..std::mem::take(report) };
-            for (answer, more) in answers.iter_mut().zip(join.run(queries, true).or_raise(*index)) {
+            for (answer, more) in answers.iter_mut().zip(run_on(*index, || join.run(queries, true))) {
                 answer.extend(more);
                 answer.sort();
                 answer.truncate(settings.k);

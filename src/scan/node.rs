@@ -218,8 +218,8 @@ unsafe extern "C-unwind" fn next(node: *mut CustomScanState) -> *mut TupleTableS
         // SAFETY: the node is ours, and has begun.
         unsafe {
             let context = &mut *(*scan).ps.ps_ExprContext;
-            let Some(Hit { distance, .. }) = state_of(scan.cast()).advance((*(*scan).ps.state).es_snapshot)
-            else {
+            let (state, snapshot) = (state_of(scan.cast()), (*(*scan).ps.state).es_snapshot);
+            let Some(Hit { distance, .. }) = state.relation.guard(|| state.advance(snapshot)) else {
                 return null_mut();
             };
             context.domainValue_datum = distance.unwrap_or(0.0).to_bits().into();

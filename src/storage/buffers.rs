@@ -1,16 +1,20 @@
 //! An index's pages in shared buffers, logged with generic WAL.
 
 use super::pins::Pins;
+use crate::index::{IndexRelation, OrRaise};
 use pgrx::pg_sys::{self, Buffer, ForkNumber, ReadBufferMode};
 use std::cell::Cell;
 use std::ops::Range;
 use std::ptr::null_mut;
 use std::thread::panicking;
+use vector_ann_search::Error;
 use vector_ann_search::store::{Block, Page, Store, Writers};
 
 const HEADER_BYTES: usize = size_of::<pg_sys::PageHeaderData>();
 const BODY_START: usize = HEADER_BYTES + std::mem::offset_of!(Page, body);
 const _: () = assert!(HEADER_BYTES + size_of::<Page>() == pg_sys::BLCKSZ as usize, "pages must be 8 kB");
+/// The handle of a page that the file does not have. No buffer has this number.
+const PAST_END: u32 = pg_sys::InvalidBuffer;
 
 pub struct Buffers {
     index: pg_sys::Relation,
@@ -60,27 +64,21 @@ impl Buffers {
         }
     }
 
-    fn grow_to(&self, pages: Block) {
-        if pages <= self.known_pages.get() || pages <= self.page_count() {
-            return;
-        }
-        let lock = pg_sys::ExclusiveLock as i32;
-        // SAFETY: the index is open, and the extension lock keeps others from adding the same pages.
-        unsafe {
-            pg_sys::LockRelationForExtension(self.index, lock);
-            for _ in self.page_count()..pages {
-                let (new, mode) = (pg_sys::InvalidBlockNumber, ReadBufferMode::RBM_NORMAL);
-                pg_sys::ReleaseBuffer(pg_sys::ReadBufferExtended(
-                    self.index,
-                    self.fork,
-                    new,
-                    mode,
-                    null_mut(),
-                ));
-            }
-            pg_sys::UnlockRelationForExtension(self.index, lock);
-        }
-        self.known_pages.set(pages);
+    #[inline]
+    fn has_page(&self, block: Block) -> bool {
+        block < self.known_pages.get() || self.has_grown_past(block)
+    }
+
+    /// Takes a system call only for a page that this backend has yet to see in the file.
+    #[inline(never)]
+    fn has_grown_past(&self, block: Block) -> bool {
+        // SAFETY: the index is open.
+        let file = unsafe { (*self.index).rd_smgr.as_ref() };
+        // PostgreSQL notes the length that it last saw, and forgets it if the file shrinks.
+        let seen = file.map(|file| file.smgr_cached_nblocks[self.fork as usize]);
+        let seen = seen.filter(|pages| block < *pages && *pages != pg_sys::InvalidBlockNumber);
+        self.known_pages.set(seen.unwrap_or_else(|| self.page_count()));
+        block < self.known_pages.get()
     }
 
     /// Lets `change` edit copies of pages, then writes and logs them if it returns true, and releases them.
@@ -128,18 +126,45 @@ impl Store for Buffers {
         self.known_pages.get()
     }
 
+    fn grow_to(&self, pages: Block) {
+        if pages <= self.known_pages.get() || pages <= self.page_count() {
+            return;
+        }
+        let lock = pg_sys::ExclusiveLock as i32;
+        // SAFETY: the index is open, and the extension lock keeps others from adding the same pages.
+        unsafe {
+            pg_sys::LockRelationForExtension(self.index, lock);
+            for _ in self.page_count()..pages {
+                pg_sys::check_for_interrupts!();
+                let (new, mode) = (pg_sys::InvalidBlockNumber, ReadBufferMode::RBM_NORMAL);
+                pg_sys::ReleaseBuffer(pg_sys::ReadBufferExtended(
+                    self.index,
+                    self.fork,
+                    new,
+                    mode,
+                    null_mut(),
+                ));
+            }
+            pg_sys::UnlockRelationForExtension(self.index, lock);
+        }
+        self.known_pages.set(pages);
+    }
+
     fn pin_page(&self, block: Block) -> u32 {
-        self.buffer(block, ReadBufferMode::RBM_NORMAL) as u32
+        if self.has_page(block) { self.buffer(block, ReadBufferMode::RBM_NORMAL) as u32 } else { PAST_END }
     }
 
     fn unpin_page(&self, handle: u32) {
-        if !panicking() {
+        if handle != PAST_END && !panicking() {
             // SAFETY: the handle came from `pin_page`, and is given back once.
             unsafe { pg_sys::ReleaseBuffer(handle as Buffer) };
         }
     }
 
     fn prefetch_page(&self, handle: u32, body: Range<usize>) {
+        if handle == PAST_END {
+            return;
+        }
         // SAFETY: the buffer is pinned.
         let page = unsafe { pg_sys::BufferGetPage(handle as Buffer) }.cast::<u8>();
         vector_ann_kernels::prefetch_span(page, BODY_START);
@@ -153,6 +178,9 @@ impl Store for Buffers {
     }
 
     fn read_page(&self, handle: u32, read: &mut dyn FnMut(&Page)) {
+        if handle == PAST_END {
+            return;
+        }
         // SAFETY: the buffer is pinned, the lock keeps writers out, and any bytes make a `Page`.
         unsafe {
             pg_sys::LockBuffer(handle as Buffer, pg_sys::BUFFER_LOCK_SHARE as i32);
@@ -162,6 +190,10 @@ impl Store for Buffers {
     }
 
     fn update_pages(&self, blocks: &[Block], change: &mut dyn FnMut(&mut [&mut Page]) -> bool) {
+        if let Some(block) = blocks.iter().find(|block| !self.has_page(**block)) {
+            // SAFETY: the index is open.
+            return Err(Error::Reused(*block)).or_raise(unsafe { IndexRelation::new(self.index) });
+        }
         let buffers: Vec<Buffer> =
             blocks.iter().map(|block| self.buffer(*block, ReadBufferMode::RBM_NORMAL)).collect();
         // SAFETY: the buffers are pinned, and then locked.

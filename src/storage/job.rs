@@ -1,5 +1,6 @@
 //! Threads, memory, progress and temporary files for a long job.
 
+use super::reserve::Reserve;
 use crate::nodes::in_context;
 use crate::settings::JOIN_MEMORY;
 use pgrx::pg_sys;
@@ -37,6 +38,7 @@ pub fn with_job<T>(work: Work, run: impl FnOnce(&Job) -> T) -> T {
     let host = Backend { work, context };
     let job = Job { host: &host, helpers: None, memory: kilobytes << 10 };
     let helpers = helpers.min(std::thread::available_parallelism().map_or(0, |cores| cores.get() - 1));
+    let _reserve = Reserve::new(helpers);
     if helpers == 0 {
         return run(&job);
     }
@@ -84,6 +86,7 @@ struct Backend {
 impl Host for Backend {
     fn poll(&self) {
         pg_sys::check_for_interrupts!();
+        Reserve::raise_if_drawn_on();
     }
 
     fn progress(&self, phase: Phase, done: usize, total: usize) {

@@ -4,6 +4,7 @@ mod buffers;
 mod heap;
 mod job;
 mod pins;
+mod reserve;
 mod statistics;
 mod toast;
 

@@ -105,7 +105,7 @@ pub trait Store {
     fn prefetch_page(&self, handle: u32, body: Range<usize>);
     /// As `prefetch_page`, for a page that is not pinned yet, as far as that can be done without waiting.
     fn foresee(&self, _block: Block, _body: Range<usize>) {}
-    /// Calls `read` under a share lock.
+    /// Calls `read` under a share lock. A page past the end belongs to nothing, and need not be shown.
     fn read_page(&self, handle: u32, read: &mut dyn FnMut(&Page));
     /// Locks up to four pages, in the order given. If `change` returns true its changes are logged as one
     /// record; otherwise they are dropped.
