@@ -26,7 +26,7 @@ version := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" vector_ann.contro
 pgrx_version := $(shell sed -n 's/^pgrx = .*"=\([0-9.]*\)".*/\1/p' Cargo.toml)
 
 .PHONY: all install install-as-vector package clean setup test test-core test-server test-arm64 \
-	test-no-avx test-clients lint lint-extension demo bench \
+	test-no-avx test-clients soak lint lint-extension demo bench \
 	run-clippy run-pgrx-tests run-pytest run-demo run-bench
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
@@ -123,6 +123,15 @@ test-server: setup build/venv/test.installed
 test-clients: setup build/frameworks/installed tests/clients/node/node_modules
 	@$(MAKE) all
 	@$(call privately,install run-pytest PYTEST_ARGS="-m clients $(PYTEST_ARGS)")
+
+# SOAK is the share of the full amounts: at 1, well over an hour.
+SOAK ?= 1
+soak_tests := $(patsubst %,tests/test_%.py,check crash replica concurrency resources mutations)
+
+soak: setup build/venv/test.installed
+	SOAK=$(SOAK) cargo test --package vector_ann_search --test core damage::
+	@$(MAKE) all
+	@export SOAK=$(SOAK) && $(call privately,PYTEST_ARGS='$(soak_tests) $(PYTEST_ARGS)' install run-pytest)
 
 test-arm64: setup $(arm64_rustc)
 	scripts/setup qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross

@@ -5,7 +5,7 @@ use super::keys::Keys;
 use super::running::Running;
 use super::select::Select;
 use super::table::{Choice, NANOS_PER_COST, Row, Rows, TableTargets, table_rows};
-use crate::index::{IndexRelation, OrRaise};
+use crate::index::{IndexRelation, run_on};
 use crate::nodes::{downcast, in_context, items, uncast};
 use crate::storage::Heap;
 use pgrx::pg_sys::{self, ScanState};

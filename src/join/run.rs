@@ -7,7 +7,7 @@ use super::running::Running;
 use super::select::Select;
 use super::stored::Stored;
 use super::targets::Targets;
-use crate::index::{IndexRelation, OrRaise};
+use crate::index::{IndexRelation, OrRaise, run_on};
 use crate::nodes::Changed;
 use crate::storage::{Work, with_job};
 use pgrx::pg_sys::{self, Datum};

@@ -254,7 +254,8 @@ impl Search {
             Ok(batch) => {
                 let hit =
                     |row: Found| Hit { tid: row.tid, distance: self.vector.as_ref().map(|_| row.distance) };
-                self.ready = batch.into_iter().rev().map(hit).collect();
+                self.ready.try_reserve(batch.len())?;
+                self.ready.extend(batch.into_iter().rev().map(hit));
             }
         }
         Ok(())

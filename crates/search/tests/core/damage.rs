@@ -13,9 +13,10 @@ use vector_ann_search::store::{Block, Page, Store, fixed};
 use vector_ann_search::{Error, Result, Tid};
 use zerocopy::{FromZeros, IntoBytes};
 
-/// `make soak` raises it.
+/// `make soak` sets `SOAK` to the share of the full amount that it wants.
 fn rounds() -> u64 {
-    std::env::var("DAMAGE_ROUNDS").map_or(300, |rounds| rounds.parse().unwrap())
+    let share: f64 = std::env::var("SOAK").map_or(0.0, |share| share.parse().unwrap());
+    ((share * 20_000.0) as u64).max(150)
 }
 
 /// An index with every kind of page: bags, tails, buckets, free pages and free slots.
