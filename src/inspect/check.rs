@@ -33,7 +33,6 @@ struct Comparison<'a> {
     faults: &'a mut BTreeSet<Fault>,
     kind: Kind,
     detoaster: Detoaster,
-    values: Vec<f32>,
 }
 
 /// # Safety
@@ -61,8 +60,7 @@ unsafe fn find_faults(relation: IndexRelation, table: pg_sys::Relation) -> BTree
             first = entries.rest();
 
             let (kind, detoaster) = (relation.distance().kind, Detoaster::new());
-            let mut comparison =
-                Comparison { entries, faults: &mut faults, kind, detoaster, values: Vec::new() };
+            let mut comparison = Comparison { entries, faults: &mut faults, kind, detoaster };
             let state = (&raw mut comparison).cast();
             let info = pg_sys::BuildIndexInfo(relation.relation);
             (*info).ii_Concurrent = true;
@@ -96,8 +94,8 @@ unsafe extern "C-unwind" fn compare(
     // SAFETY: `state` is what `find_faults` passed, and the arrays have one column.
     unsafe {
         let state = &mut *state.cast::<Comparison>();
-        let datum = (!*nulls).then(|| state.detoaster.fetch(*values));
-        let fault = state.entries.compare(tid_of(*pointer), read_value(state.kind, datum, &mut state.values));
+        let value = (!*nulls).then(|| read_value(state.kind, state.detoaster.fetch(*values)));
+        let fault = state.entries.compare(tid_of(*pointer), value.as_ref());
         state.faults.extend(fault.filter(|_| state.faults.len() < MOST_FAULTS));
     }
 }

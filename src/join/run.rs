@@ -77,8 +77,10 @@ pub fn run(arguments: &Arguments, emit: Emit) -> Outcome {
                 let asked = with_share_of_time(asked, if is_last { 1.0 } else { batches.max(2.0).recip() });
                 partitions.join(batch, asked, &target_keys, job, &mut join.report)
             }
-            None if asked.k == settings.k => join.run(batch, is_last).or_raise(relation),
-            None => Join::new(asked, join.source(), index.as_ref(), job).run(batch, true).or_raise(relation),
+            None if asked.k == settings.k => run_on(relation, || join.run(batch, is_last)),
+            None => {
+                run_on(relation, || Join::new(asked, join.source(), index.as_ref(), job).run(batch, true))
+            }
         };
         let mut place = 0;
         let mut next_query = |batch: &mut Queries| match stored.as_ref().filter(|_| is_graph) {

@@ -1,12 +1,12 @@
 //! Looks for damage: in the pages themselves, and against the table's rows. It changes and blocks nothing.
 
 use super::{Bag, Index, Retries};
-use crate::codec::Uncoded;
 use crate::error::{filled, push};
 use crate::rows::Row;
+use crate::space::Space;
 use crate::store::allocator::Usage;
 use crate::store::{Block, Store, fixed};
-use crate::{Error, Result, Tid};
+use crate::{Error, Result, Tid, Value, sparse};
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::rc::Rc;
@@ -105,24 +105,37 @@ pub fn check_pages(store: Rc<dyn Store>) -> Result<BTreeSet<Fault>> {
 #[derive(Clone, Copy)]
 enum Print {
     Bag(Bag),
-    Code { projection: f32, norm_squared: f32 },
+    Code { projection: f32, length: f32 },
 }
 
 impl Print {
-    fn of(row: Row) -> Print {
-        let signed = |(at, value): (usize, &i8)| *value as i32 * (1 - 2 * (at.count_ones() as i32 & 1));
-        let sum: i32 = row.code.iter().enumerate().map(signed).sum();
-        Print::Code { projection: row.scale * sum as f32, norm_squared: row.norm_squared }
+    /// Also returns how far another CPU's rounding may move its numbers.
+    fn of(space: Space, row: Row) -> (Print, f32) {
+        let sign = |at: usize| 1 - 2 * (at.count_ones() as i32 & 1);
+        let sum =
+            || row.code.iter().enumerate().map(|(at, value)| *value as i32 * sign(at)).sum::<i32>() as f32;
+        let length = row.norm_squared.sqrt();
+        let (projection, slack) = match space {
+            Space::Rotated | Space::Manhattan => {
+                (row.scale * sum(), row.scale * (3 + row.code.len() / 256) as f32 + 1e-5)
+            }
+            Space::Hamming | Space::Jaccard => (sum(), 0.0),
+            Space::SparseL2 | Space::SparseL1 | Space::SparseAngle => {
+                let (indices, values) = sparse::entries(row);
+                let signed = indices.iter().zip(values).map(|(at, value)| sign(*at as usize) as f32 * value);
+                (signed.sum(), 1e-4 * length)
+            }
+        };
+        (Print::Code { projection, length }, slack)
     }
 
-    fn fits(self, wanted: Result<Row, Bag>) -> bool {
-        match (self, wanted.map(|row| (row, Print::of(row)))) {
-            (Print::Bag(bag), Err(wanted)) => bag == wanted,
-            (Print::Code { projection, norm_squared }, Ok((row, Print::Code { projection: wanted, .. }))) => {
-                let slack = row.scale * (3 + row.code.len() / 256) as f32 + 1e-5 + 1e-5 * wanted.abs();
-                (projection - wanted).abs() <= slack
-                    && (norm_squared.sqrt() - row.norm_squared.sqrt()).abs() <= slack
-            }
+    fn fits(self, (wanted, slack): (Print, f32)) -> bool {
+        match (self, wanted) {
+            (Print::Bag(bag), Print::Bag(wanted)) => bag == wanted,
+            (
+                Print::Code { projection, length },
+                Print::Code { projection: wanted, length: wanted_length },
+            ) => (projection - wanted).abs() <= slack && (length - wanted_length).abs() <= slack,
             _ => false,
         }
     }
@@ -133,13 +146,13 @@ pub struct Entries<'a> {
     index: &'a Index,
     pages: Range<u32>,
     sorted: Vec<(Tid, Print)>,
-    point: Vec<f32>,
     record: Vec<u8>,
 }
 
 impl<'a> Entries<'a> {
     /// Starts at the table's page `first`, and takes as many pages as fit in `memory`.
     pub fn read(index: &'a Index, first: u32, memory: usize) -> Result<Entries<'a>> {
+        let space = index.codec().map_or(Space::Rotated, |codec| codec.space());
         let most = (memory / 2 / size_of::<(Tid, Print)>()).max(1024);
         let (pages, mut sorted) = Retries::default().run(index.store(), || {
             let (mut pages, mut entries) = (first..u32::MAX, Vec::new());
@@ -155,12 +168,12 @@ impl<'a> Entries<'a> {
             for bag in Bag::ALL {
                 index.bag(bag)?.into_iter().try_for_each(|tid| add(tid, &|| Print::Bag(bag)))?;
             }
-            index.for_each_row(&mut |row| add(row.tid, &|| Print::of(row)))?;
+            index.for_each_row(&mut |row| add(row.tid, &|| Print::of(space, row).0))?;
             Ok((pages, entries))
         })?;
         sorted.sort_unstable_by_key(|entry| entry.0);
         let record = vec![0; index.codec().map_or(0, |codec| codec.stride())];
-        Ok(Entries { index, pages, sorted, point: Vec::new(), record })
+        Ok(Entries { index, pages, sorted, record })
     }
 
     /// The first of the table's pages that is left for another round, if any is.
@@ -175,7 +188,7 @@ impl<'a> Entries<'a> {
     }
 
     /// What is wrong with a row's entry. Rows of other rounds pass.
-    pub fn compare(&mut self, tid: Tid, vector: Option<&[f32]>) -> Option<Fault> {
+    pub fn compare(&mut self, tid: Tid, value: Option<&Value>) -> Option<Fault> {
         if !self.pages.contains(&tid.page()) {
             return None;
         }
@@ -187,15 +200,15 @@ impl<'a> Entries<'a> {
             [(first, print), ..] if *first == tid => *print,
             _ => return Some(Fault::Row(tid, "it is missing from the index")),
         };
-        let codec =
-            self.index.codec().filter(|codec| vector.is_some_and(|vector| codec.check(vector).is_ok()));
-        let fits = match codec.zip(vector) {
-            None => vector.is_none() && print.fits(Err(Bag::Null)),
-            Some((codec, vector)) => {
-                let placed: Result<(), Uncoded> = codec.place(vector, &mut self.point);
-                let encoded = placed.map(|()| Row::encode(tid, &self.point, &mut self.record));
-                print.fits(encoded.map(|()| Row::parse(&self.record)).map_err(Bag::Uncoded))
+        let fits = match (value, self.index.codec()) {
+            (None, _) => print.fits((Print::Bag(Bag::Null), 0.0)),
+            (Some(value), Some(codec)) if codec.check(value).is_ok() => {
+                print.fits(match codec.encode(tid, value, &mut self.record) {
+                    Ok(()) => Print::of(codec.space(), Row::parse(&self.record)),
+                    Err(reason) => (Print::Bag(Bag::Uncoded(reason)), 0.0),
+                })
             }
+            _ => false,
         };
         (!fits).then_some(Fault::Row(tid, "its entry does not match its value"))
     }

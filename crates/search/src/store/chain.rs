@@ -146,8 +146,9 @@ impl Chain {
         let (top, room) = store.read(self.head, self.tag, |head| Ok((head.next, head.extra[ROOM])))?;
         let (mut blocks, mut bytes) = (Vec::new(), 0);
         self.walk(store, top, |block, page| {
-            bytes += page.used as usize;
-            let is_whole = bytes.is_multiple_of(self.stride) || self.stride > BODY_BYTES && page.room() == 0;
+            bytes += page.len();
+            let is_whole =
+                bytes.is_multiple_of(self.stride) || self.stride > BODY_BYTES && page.len() == BODY_BYTES;
             audit.require(is_whole, block, "it holds part of a record");
             crate::error::push(&mut blocks, block).map(|()| is_whole)
         })?;

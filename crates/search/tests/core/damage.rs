@@ -68,7 +68,7 @@ impl Verifier for Heap<'_> {
 fn search(table: &Table, query: &[f32], k: usize, effort: Option<Effort>) -> Result<Vec<Found>> {
     let index = Index::open(table.store.clone())?;
     let request = Request { k, effort, radius: f64::INFINITY, ties: false };
-    let mut ranker = Ranker::new(&index, Some(query), request)?;
+    let mut ranker = Ranker::new(&index, Some(&table.form.value(query)), request)?;
     Ok(ranker.next_batch(&index, &mut Heap(table, query))?.unwrap_or_default())
 }
 
@@ -82,7 +82,9 @@ fn survive(table: &Table, query: &[f32], whole: usize) {
         search(table, query, 10, Some(Effort::Manual(30))).map(drop),
         search(table, query, 10, None).map(drop),
         open().and_then(|index| index.facts()).map(drop),
-        open().and_then(|mut index| (0..3).try_for_each(|at| index.insert(tid(90_000 + at), Some(query)))),
+        open().and_then(|mut index| {
+            (0..3).try_for_each(|at| index.insert(tid(90_000 + at), Some(&table.form.value(query))))
+        }),
         open().and_then(|mut index| index.insert(tid(90_003), None)),
         open().and_then(|index| index.delete(&mut |tid| tid.0.is_multiple_of(61), &job)).map(drop),
         open().and_then(|index| index.maintain(&job)),
@@ -137,7 +139,7 @@ fn the_check_names_each_wrong_row() {
     for method in METHODS {
         let mut table = lived_in(method, Metric::L2, 2400, 16);
         let [twice, changed] = [1, 1500].map(|at| *table.rows.keys().nth(at).unwrap());
-        table.index().insert(twice, Some(&table.rows[&twice])).unwrap();
+        table.index().insert(twice, Some(&table.form.value(&table.rows[&twice]))).unwrap();
         table.rows.get_mut(&changed).unwrap()[3] += 1.0;
         table.rows.insert(tid(9000), vec![1.0; 16]);
         let expected = [

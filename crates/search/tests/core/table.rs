@@ -43,7 +43,7 @@ pub enum Form {
 }
 
 impl Form {
-    fn value(self, row: &[f32]) -> Value<'_> {
+    pub fn value(self, row: &[f32]) -> Value<'_> {
         let byte = |bits: &[f32]| bits.iter().zip((0..8).rev()).map(|(bit, at)| (*bit as u8) << at).sum();
         match self {
             Form::Dense => row.into(),
@@ -158,7 +158,9 @@ impl Table {
                 Ok(entries) => entries,
                 Err(error) => return faults.into_iter().chain(Fault::of(error)).collect(),
             };
-            faults.extend(self.rows.iter().filter_map(|(tid, row)| entries.compare(*tid, Some(row))));
+            faults.extend(
+                self.rows.iter().filter_map(|(tid, row)| entries.compare(*tid, Some(&self.form.value(row)))),
+            );
             first = entries.rest();
         }
         faults
