@@ -184,3 +184,4 @@ run-demo:
 
 run-bench:
 	@$(python) -m bench $(SETS) $(BENCH_ARGS)
+	@$(if $(filter words-300,$(SETS)),$(python) -m bench.paper)

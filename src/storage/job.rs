@@ -4,10 +4,17 @@ use super::reserve::Reserve;
 use crate::nodes::in_context;
 use crate::settings::JOIN_MEMORY;
 use pgrx::pg_sys;
-use rayon::{ThreadBuilder, ThreadPool, ThreadPoolBuilder};
+use rayon::{ThreadBuilder, ThreadPoolBuilder};
+use std::cell::RefCell;
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
+use std::sync::LazyLock;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 use vector_ann_search::job::{Host, Job, Phase, TempFile};
+
+/// Starting and ending a thread takes a fifth of this.
+const WORTH_THREADS: Duration = Duration::from_micros(500);
 
 unsafe extern "C" {
     static autovacuum_work_mem: i32;
@@ -35,24 +42,25 @@ pub fn with_job<T>(work: Work, run: impl FnOnce(&Job) -> T) -> T {
         };
         (helpers.min(pg_sys::max_parallel_workers) as usize, kilobytes as usize, pg_sys::CurrentMemoryContext)
     };
-    let host = Backend { work, context };
-    let job = Job { host: &host, helpers: None, memory: kilobytes << 10 };
-    let helpers = helpers.min(std::thread::available_parallelism().map_or(0, |cores| cores.get() - 1));
+    static CORES: LazyLock<usize> =
+        LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+    let helpers = helpers.min(*CORES - 1);
     let _reserve = Reserve::new(helpers);
-    if helpers == 0 {
-        return run(&job);
-    }
-    let blocked = BlockedSignals::new();
-    let with_pool = |pool: &ThreadPool| {
-        drop(blocked);
-        run(&Job { helpers: Some(pool), ..job })
+    let host = Backend {
+        work,
+        context,
+        began: Instant::now(),
+        waiting: RefCell::default(),
+        running: RefCell::default(),
     };
-    ThreadPoolBuilder::new().num_threads(helpers).build_scoped(ThreadBuilder::run, with_pool).unwrap_or_else(
-        |cause| {
-            raise!(ERRCODE_INSUFFICIENT_RESOURCES, "could not start a thread: {cause}";
-            hint: "Lower max_parallel_workers; at 0 no thread is started.")
-        },
-    )
+    let hold_back = |thread| {
+        host.waiting.borrow_mut().push(thread);
+        Ok(())
+    };
+    // It is dropped before the host, which ends the threads that the host then waits for.
+    let pool = (helpers > 0)
+        .then(|| ThreadPoolBuilder::new().num_threads(helpers).spawn_handler(hold_back).build().ok());
+    run(&Job { host: &host, helpers: pool.as_ref().and_then(Option::as_ref), memory: kilobytes << 10 })
 }
 
 /// Threads inherit the mask, so that PostgreSQL's signal handlers run on the backend's thread alone.
@@ -81,6 +89,15 @@ struct Backend {
     work: Work,
     /// Where files are allocated: a file may be opened while a row's short-lived context is current.
     context: pg_sys::MemoryContext,
+    began: Instant,
+    waiting: RefCell<Vec<ThreadBuilder>>,
+    running: RefCell<Vec<JoinHandle<()>>>,
+}
+
+impl Drop for Backend {
+    fn drop(&mut self) {
+        self.running.take().into_iter().for_each(|thread| drop(thread.join()));
+    }
 }
 
 impl Host for Backend {
@@ -100,6 +117,20 @@ impl Host for Backend {
             // SAFETY: both arrays have three elements.
             unsafe { pg_sys::pgstat_progress_update_multi_param(3, slots.as_ptr().cast(), values.as_ptr()) };
         }
+    }
+
+    fn wake_helpers(&self) -> bool {
+        if !self.waiting.borrow().is_empty() && self.began.elapsed() > WORTH_THREADS {
+            let _blocked = BlockedSignals::new();
+            // Threads that cannot be started are done without.
+            let started = self
+                .waiting
+                .take()
+                .into_iter()
+                .map_while(|thread| std::thread::Builder::new().spawn(|| thread.run()).ok());
+            self.running.borrow_mut().extend(started);
+        }
+        !self.running.borrow().is_empty()
     }
 
     fn temp_file(&self) -> Box<dyn TempFile> {

@@ -26,6 +26,10 @@ pub trait Host {
     /// Unwinds if the job has been cancelled.
     fn poll(&self) {}
     fn progress(&self, _phase: Phase, _done: usize, _total: usize) {}
+    /// Whether the helpers are running. A host may hold them back from a job that has barely begun.
+    fn wake_helpers(&self) -> bool {
+        true
+    }
     fn temp_file(&self) -> Box<dyn TempFile> {
         Box::new(RefCell::new(Vec::new()))
     }
@@ -92,7 +96,9 @@ impl Job<'_> {
             None => produce(&mut |item| run_here(item))?,
             Some(pool) => pool.in_place_scope(|scope| {
                 produce(&mut |item| {
-                    if handed_out.load(Ordering::Relaxed) >= 3 * pool.current_num_threads() {
+                    if handed_out.load(Ordering::Relaxed) >= 3 * pool.current_num_threads()
+                        || !self.host.wake_helpers()
+                    {
                         return run_here(item);
                     }
                     self.host.poll();

@@ -92,7 +92,9 @@ impl<'a> Rounds<'a> {
 
     fn take_for_recall(&mut self, stored: &Calibration, report: &mut Report) -> Result<()> {
         let miss = (1.0 - self.settings.recall) * if self.scorer.is_some() { LIST_MISS_SHARE } else { 0.95 };
-        let rank = (self.settings.k as f64 * (total(&self.sizes) / self.targets).max(1.0)) as f32;
+        // The targets' mean rank among all the rows is that of this many nearest rows, and it scatters more.
+        let (k, rows_per_target) = (self.settings.k as f64, (total(&self.sizes) / self.targets).max(1.0));
+        let rank = ((k + 2.0) * rows_per_target - 2.0) as f32;
         let (mut toll, mut start, mut pairs) = (stored.budget(rank, miss), Instant::now(), 0);
         let mut is_stored = self.queries_are_like_rows(stored.typical_nearest);
         if is_stored {
