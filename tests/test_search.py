@@ -76,6 +76,7 @@ FORMS = [
     "SELECT v <-> {q}, id, name FROM {t} JOIN tenants USING (tenant) ORDER BY 1 LIMIT 30",
     "SELECT v <-> {q}, id FROM {t} JOIN tenants USING (tenant) ORDER BY 1, id LIMIT 9 OFFSET 40",
     "SELECT v <-> {q}, id, rank() OVER (ORDER BY v <-> {q}) FROM {t} ORDER BY 1 LIMIT 20",
+    "SELECT v <=> {q}, id, row_number() OVER (ORDER BY v <=> {q}) FROM {t} ORDER BY 3 LIMIT 20",
     "SELECT v <-> {q}, id, row_number() OVER (ORDER BY v <-> {q})"
     " FROM {t} JOIN tenants USING (tenant) ORDER BY 1 LIMIT 40",
     "SELECT v <-> {q}, id FROM {t} WHERE tenant = 3 ORDER BY 1 LIMIT 15 FOR UPDATE SKIP LOCKED",
@@ -134,6 +135,7 @@ def test_a_form_keeps_its_meaning_at_any_effort(db, method, form):
         "SELECT count(*) FROM {t} WHERE v <-> {q} < 5",
         "SELECT count(*) FROM {t} WHERE tenant = 1",
         "SELECT DISTINCT v <-> {q} FROM {t} ORDER BY 1 LIMIT 30",
+        "SELECT v <-> {q}, rank() OVER (ORDER BY v <-> {q}) FROM {t} ORDER BY 2 DESC LIMIT 40",
         "SELECT v <-> {q}, count(*) OVER () FROM {t} ORDER BY 1 LIMIT 30",
         "SELECT v <-> {q}, lead(id, 50) OVER (ORDER BY v <-> {q}) FROM {t} ORDER BY 1 LIMIT 30",
         "SELECT * FROM (SELECT v <-> {q}, id FROM {t} ORDER BY 1) s WHERE id % 9 = 0 LIMIT 30",
@@ -171,6 +173,11 @@ def test_recall_follows_the_target(db, k, target):
 def test_the_strategy_follows_the_rows_that_really_pass(db, where, strategy):
     query = f"SELECT id FROM t WHERE {where} ORDER BY v <-> {QUERIES[2]} LIMIT 10"
     assert f"Strategy: {strategy}\n" in plan(db, query)
+
+
+def test_null_rows_are_not_read_where_the_filter_rules_them_out(db):
+    query = f"SELECT id FROM t WHERE v <-> {QUERIES[2]} < 0.001 ORDER BY v <-> {QUERIES[2]} LIMIT 9"
+    assert "Rows Checked: 0" in plan(db, query)
 
 
 def test_a_bitmap_that_outgrows_work_mem_loses_no_row(db):

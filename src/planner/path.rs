@@ -106,6 +106,7 @@ unsafe fn search_path(
             ties: shape.ties,
             nan_first: descends,
             nulls_first,
+            skips_nulls: rules_out_null(rel, measure.column),
             threshold: threshold.as_ref().map_or((1.0, 0.0), |threshold| (threshold.scale, threshold.shift)),
             prices,
         };
@@ -137,6 +138,14 @@ unsafe fn search_path(
         custom.methods = &METHODS.0;
         (&raw mut *custom).cast()
     }
+}
+
+/// Whether no row passes `rel`'s filter in which `column` is NULL.
+unsafe fn rules_out_null(rel: &RelOptInfo, column: *mut pg_sys::Node) -> bool {
+    let test = new_node::<pg_sys::NullTest>();
+    (test.arg, test.nulltesttype, test.location) = (column.cast(), pg_sys::NullTestType::IS_NOT_NULL, -1);
+    // SAFETY: as in `offer`.
+    unsafe { pg_sys::predicate_implied_by(list_of([&raw mut *test]), rel.baserestrictinfo, false) }
 }
 
 /// The least that an exact plan costs for the first `k` rows. One that has the order stops after them.

@@ -47,7 +47,8 @@ impl Shape {
                 // Above a join, only the LIMIT's own rows reach the window: too few to break ties among.
                 let agrees = is_prefix(root.sort_pathkeys, root.window_pathkeys)
                     && (is_bounded || !with_ties)
-                    || is_prefix(root.window_pathkeys, root.sort_pathkeys) && is_bounded;
+                    || (is_prefix(root.window_pathkeys, root.sort_pathkeys) || sorts_by_rank(root))
+                        && is_bounded;
                 if !agrees || query.hasTargetSRFs || !only_ranks(root) {
                     return None;
                 }
@@ -99,6 +100,18 @@ unsafe fn limited_query<'a>(root: &PlannerInfo) -> Option<&'a pg_sys::Query> {
             ![outer.limitCount, outer.limitOffset].iter().any(|part| pg_sys::contain_subplans(*part));
         (takes_them && is_shareable && query.limitOffset.is_null() && !outer.limitCount.is_null())
             .then_some(outer)
+    }
+}
+
+/// Whether the first sort key is a window function, ascending.
+unsafe fn sorts_by_rank(root: &PlannerInfo) -> bool {
+    // SAFETY: a sort clause refers to an entry of its query's target list.
+    unsafe {
+        items::<pg_sys::SortGroupClause>((*root.parse).sortClause).next().is_some_and(|key| {
+            let expression = pg_sys::get_sortgroupclause_expr(key, root.processed_tlist);
+            (*expression).type_ == pg_sys::NodeTag::T_WindowFunc
+                && pg_sys::get_opcode((*key).sortop).to_u32() == pg_sys::F_INT8LT
+        })
     }
 }
 

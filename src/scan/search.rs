@@ -128,7 +128,9 @@ impl Search {
         self.ranker = Some(Ranker::new(sources.index, self.vector.as_ref(), self.request)?);
         let (null, zero) = (Some(Bag::Null), Some(Bag::Uncoded(Uncoded::Zero)));
         self.parts = if sources.spec.nan_first { vec![None, zero] } else { vec![zero, None] };
-        self.parts.insert(if sources.spec.nulls_first { 2 } else { 0 }, null);
+        if !sources.spec.skips_nulls {
+            self.parts.insert(if sources.spec.nulls_first { 2 } else { 0 }, null);
+        }
         Ok(())
     }
 

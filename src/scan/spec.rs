@@ -16,6 +16,8 @@ pub struct Spec {
     /// Where the sort order puts the rows whose distance is NaN, and NULL.
     pub nan_first: bool,
     pub nulls_first: bool,
+    /// The filter lets no row with a NULL vector pass.
+    pub skips_nulls: bool,
     /// Rows pass while `scale * distance + shift` is on the near side of `Expressions::bound`.
     pub threshold: (f64, f64),
     pub prices: Prices,
@@ -23,7 +25,8 @@ pub struct Spec {
 
 impl Spec {
     pub fn to_list(self) -> *mut List {
-        let flags = [self.is_bounded, self.ties, self.nan_first, self.nulls_first].map(u32::from);
+        let flags =
+            [self.is_bounded, self.ties, self.nan_first, self.nulls_first, self.skips_nulls].map(u32::from);
         let floats = [self.threshold.0, self.threshold.1].into_iter().chain(self.prices.to_array());
         let words = [self.index.to_u32(), self.function.to_u32()].into_iter().chain(flags);
         let words = words.chain(floats.flat_map(|float| -> [u32; 2] { zerocopy::transmute!(float) }));
@@ -36,8 +39,8 @@ impl Spec {
     pub unsafe fn from_list(list: *const List) -> Spec {
         // SAFETY: the caller's promise.
         let word = |at: usize| unsafe { cells(list)[at].int_value as u32 };
-        let float = |at: usize| -> f64 { zerocopy::transmute!([word(6 + 2 * at), word(7 + 2 * at)]) };
-        let [is_bounded, ties, nan_first, nulls_first] = [2, 3, 4, 5].map(|at| word(at) != 0);
+        let float = |at: usize| -> f64 { zerocopy::transmute!([word(7 + 2 * at), word(8 + 2 * at)]) };
+        let [is_bounded, ties, nan_first, nulls_first, skips_nulls] = [2, 3, 4, 5, 6].map(|at| word(at) != 0);
         let (threshold, prices) =
             ((float(0), float(1)), Prices::from_array(std::array::from_fn(|at| float(2 + at))));
         Spec {
@@ -47,6 +50,7 @@ impl Spec {
             ties,
             nan_first,
             nulls_first,
+            skips_nulls,
             threshold,
             prices,
         }

@@ -3,6 +3,7 @@
 //! After Günther, Thiele and Lehner, "Fast Approximated Nearest Neighbor Joins For Relational Database
 //! Systems", BTW 2019. This file chooses among the strategies; `docs/join.md` describes them.
 
+mod answers;
 mod choices;
 mod compare;
 mod confidence;
@@ -16,119 +17,29 @@ mod queries;
 mod report;
 mod rounds;
 mod scratch;
+mod settings;
 mod single;
+mod source;
 mod verify;
 
 pub use cost::Estimate;
 pub use layout::Layout;
 pub use queries::Queries;
 pub use report::Report;
+pub use settings::{Codes, JoinMethod, Settings};
+pub use source::{Key, Source, Table, Visit, VisitRow};
 
-use crate::codec::Metric;
 use crate::index::{Found, Index, MethodId, Nearest};
 use crate::job::Job;
 use crate::space::Space;
 use crate::spool::Spool;
 use crate::{Result, Tid, TidSet};
+use answers::Answers;
 use cost::Costs;
 use scratch::{Kept, ScratchIndex};
 use std::time::Instant;
 use verify::{Selection, Side};
 use zerocopy::{FromBytes, IntoBytes};
-
-/// Stands for a target in the answers. Only the [`Source`] knows what it means.
-pub type Key = Tid;
-pub type Visit<'a> = &'a mut dyn FnMut(Key, &[f32]) -> Result<()>;
-pub type VisitRow<'a> = &'a mut dyn FnMut(usize, Key, &[f32]) -> Result<()>;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum JoinMethod {
-    Auto,
-    Exact,
-    /// Ranks by product codes, and returns their estimates as distances.
-    Pq,
-    /// Shortlists by product codes, and ranks by exact distances.
-    PqVerify,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Codes {
-    Auto,
-    /// Tables of 16 entries, one for each part of a code.
-    Long,
-    /// Tables of 256 entries, one for each two parts.
-    Short,
-}
-
-#[derive(Clone, Copy)]
-pub struct Settings {
-    pub metric: Metric,
-    pub k: usize,
-    pub max_distance: f64,
-    pub recall: f32,
-    pub method: JoinMethod,
-    /// Each query takes lists until they hold `alpha * k` targets, with probability `confidence`.
-    pub alpha: Option<f32>,
-    pub confidence: f32,
-    /// `pvf * k` candidates are verified for each query.
-    pub pvf: Option<f32>,
-    pub codes: Codes,
-    /// Takes over from `recall`: the best recall that the join can reach by then.
-    pub deadline: Option<Instant>,
-}
-
-impl Settings {
-    pub fn new(metric: Metric, k: usize, recall: f32) -> Settings {
-        let (method, codes) = (JoinMethod::Auto, Codes::Auto);
-        Settings {
-            metric,
-            k,
-            max_distance: f64::INFINITY,
-            recall,
-            method,
-            alpha: None,
-            confidence: 0.8,
-            pvf: None,
-            codes,
-            deadline: None,
-        }
-    }
-
-    /// Resolves what the controls imply for the method.
-    fn settled(self) -> Settings {
-        let wants_codes = self.alpha.is_some() || self.pvf.is_some() || self.codes != Codes::Auto;
-        let method = match self.method {
-            _ if self.metric == Metric::L1 || self.recall >= 1.0 => JoinMethod::Exact,
-            JoinMethod::Auto if wants_codes => JoinMethod::PqVerify,
-            method => method,
-        };
-        Settings { method, ..self }
-    }
-
-    fn is_exact(&self) -> bool {
-        self.method == JoinMethod::Exact
-    }
-
-    fn uses_product_codes(&self) -> bool {
-        matches!(self.method, JoinMethod::Pq | JoinMethod::PqVerify)
-    }
-}
-
-/// The table under an index.
-pub trait Table {
-    /// Shows `visit` each row of `tids` that is visible, with its position in `tids`. With `test`, only
-    /// targets count, and each comes with its key.
-    fn fetch(&mut self, tids: &[Tid], test: bool, visit: VisitRow) -> Result<()>;
-}
-
-/// The target side. A join calls `read` or `select` only once, or for bits and sparse vectors once a batch.
-pub trait Source: Table {
-    fn estimate(&self) -> Estimate;
-    /// Shows `visit` every target that has a vector.
-    fn read(&mut self, visit: Visit) -> Result<()>;
-    /// Shows `visit` each target's row, as the index points at it, and its key.
-    fn select(&mut self, visit: &mut dyn FnMut(Tid, Key) -> Result<()>) -> Result<()>;
-}
 
 /// What has been learned about the targets, and is kept for the next batch of queries.
 enum Known<'a> {
@@ -422,20 +333,5 @@ impl<'a> Join<'a> {
             }
             Known::Nothing | Known::Selected(_) => unreachable!("the targets were just read"),
         }
-    }
-}
-
-/// Each query's nearest targets so far. Every target is offered to a query once at most.
-struct Answers(Vec<Nearest>, f64);
-
-impl Answers {
-    fn new(settings: &Settings, queries: usize) -> Answers {
-        Answers(vec![Nearest::new(settings.k); queries], settings.max_distance)
-    }
-
-    fn offer(&mut self, query: u32, targets: impl IntoIterator<Item = Found>) -> Result<()> {
-        let (nearest, max_distance) = (&mut self.0[query as usize], self.1);
-        let near = |target: &Found| max_distance == f64::INFINITY || target.distance <= max_distance;
-        targets.into_iter().filter(near).try_for_each(|target| nearest.offer(target).map(drop))
     }
 }
