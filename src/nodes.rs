@@ -125,7 +125,17 @@ pub unsafe fn rewritten(tree: *mut Node, mut replace: &dyn Fn(*mut Node) -> Opti
             let new = node
                 .as_ref()
                 .and_then(|_| (*replace.cast::<&dyn Fn(*mut Node) -> Option<*mut Node>>())(node));
-            new.unwrap_or_else(|| pg_sys::expression_tree_mutator(node, Some(mutate), replace))
+            // PostgreSQL 15 declares the callback without its arguments.
+            #[cfg(feature = "pg15")]
+            let (descend, mutate) = (
+                pg_sys::expression_tree_mutator,
+                std::mem::transmute::<*const (), unsafe extern "C-unwind" fn() -> *mut Node>(
+                    mutate as *const (),
+                ),
+            );
+            #[cfg(not(feature = "pg15"))]
+            let descend = pg_sys::expression_tree_mutator_impl;
+            new.unwrap_or_else(|| descend(node, Some(mutate), replace))
         }
     }
     // SAFETY: the caller's promise.

@@ -97,6 +97,10 @@ FORMS = {
     "rare matches": each_user("t.id < q.id"),
     "threshold": each_user("t.v <=> q.v < 0.2"),
     "similarity": each_user("1 - (t.v <=> q.v) >= 0.8"),
+    "by similarity": each_user(order="1 - (t.v <=> q.v) DESC", limit="LIMIT 9"),
+    "by similarity, few": each_user("t.tenant = q.tenant", order="-(t.v <=> q.v) DESC NULLS LAST"),
+    "by similarity, near": each_user("t.v <=> q.v < 0.2", order="1 - (t.v <=> q.v) DESC"),
+    "nulls first": each_user(order="d NULLS FIRST"),
     "outer condition": each_user("q.v IS NOT NULL"),
     "offset": each_user(limit="OFFSET 2 LIMIT 3"),
     "limit past the rows": each_user("t.id < 30", "LIMIT 9000000000000000000"),
@@ -160,7 +164,6 @@ def test_a_radius_or_a_table_without_an_index_is_exact(db, form, table):
     "query",
     [
         each_user(order="d DESC"),
-        each_user(order="d NULLS FIRST"),
         each_user(limit="LIMIT q.id % 3"),
         each_user("random() < 2"),
         each_user("t.id BETWEEN q.id AND q.id + 9"),

@@ -190,6 +190,10 @@ pub struct Loaded<'a> {
 }
 
 impl Loaded<'_> {
+    pub fn is_null(&self) -> bool {
+        self.row.with(self.column, |value| value.is_none())
+    }
+
     #[inline]
     pub fn vector(&mut self) -> Option<&[f32]> {
         // SAFETY: the promise made to `Rows::new`.

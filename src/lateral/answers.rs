@@ -1,21 +1,19 @@
 //! Joins a batch's queries with a table, and settles each query's answer under its own conditions.
 
-use super::batch::{Batch, Group, group_of};
+use super::batch::{Batch, Group};
+use super::members::{Members, Places};
 use super::spec::Spec;
 use crate::index::{IndexRelation, OrRaise};
-use crate::join::table::{Choice, FILTER_BYTES, Loaded, NANOS_PER_COST, Row, Rows, TableTargets};
+use crate::join::table::{Choice, FILTER_BYTES, Loaded, NANOS_PER_COST, Rows, TableTargets};
 use crate::join::with_spare_rows;
-use crate::scan::Bitmap;
 use crate::settings::JOIN_MEMORY;
 use crate::storage::{Work, with_job};
 use pgrx::pg_sys::{self, ExprState};
-use std::collections::HashMap;
 use std::ptr::null_mut;
-use std::rc::Rc;
 use vector_ann_search::codec::{Metric, Uncoded};
 use vector_ann_search::index::{Bag, Found, Index};
 use vector_ann_search::job::Job;
-use vector_ann_search::join::{Estimate, Join, Key, Queries, Report, Settings};
+use vector_ann_search::join::{Estimate, Join, Queries, Report, Settings};
 use vector_ann_search::{Result, Tid};
 
 /// A batch finds no more rows than this for each query within a radius. A query with more is asked again.
@@ -28,6 +26,16 @@ pub struct Hit {
     pub distance: Option<f64>,
 }
 
+impl Hit {
+    fn is_nan(self) -> bool {
+        self.distance.is_some_and(f64::is_nan)
+    }
+
+    fn ties_with(self, other: Hit) -> bool {
+        self.distance == other.distance || self.is_nan() && other.is_nan()
+    }
+}
+
 /// What every query of a batch asks for.
 #[derive(Clone, Copy)]
 pub struct Request {
@@ -36,52 +44,6 @@ pub struct Request {
     /// It has a margin for rounding; the conditions have the last word.
     pub radius: Option<f64>,
     pub recall: f32,
-}
-
-/// Where the targets are to be looked for. It holds for one run of a batch's queries.
-struct Places {
-    /// The node that makes a bitmap of the filter's rows, until it has been run.
-    source: *mut pg_sys::PlanState,
-    bitmap: Option<Rc<[Tid]>>,
-    /// The queries' groups, and once a pass has found them, their rows.
-    groups: HashMap<Group, Option<Rc<[Tid]>>>,
-}
-
-/// The targets of one group.
-struct Members<'a> {
-    group: Group,
-    hashes: &'a [*mut ExprState],
-    /// Those of the current outer row, or null.
-    conditions: *mut ExprState,
-    places: &'a mut Places,
-}
-
-impl Choice for Members<'_> {
-    fn key(&self, row: Row, tid: Tid) -> Option<Key> {
-        (group_of(row, self.hashes) == Some(self.group) && row.passes(self.conditions)).then_some(tid)
-    }
-
-    fn among(&mut self, rows: &mut Rows) -> Result<Option<Rc<[Tid]>>> {
-        let Places { source, bitmap, groups } = self.places;
-        if !source.is_null() {
-            // SAFETY: it is a node that makes a bitmap, and this makes it ready to run.
-            let made = unsafe { (pg_sys::ExecReScan(*source), Bitmap::make(std::mem::take(source))?).1 };
-            *bitmap = made.whole_pages.is_empty().then(|| made.rows.members().into());
-        }
-        if self.hashes.is_empty() {
-            return Ok(bitmap.clone());
-        }
-        if groups[&self.group].is_none() {
-            let mut found: HashMap<Group, Vec<Tid>> =
-                groups.keys().map(|group| (*group, Vec::new())).collect();
-            rows.for_each(bitmap.as_deref(), FILTER_BYTES, |_, tid, loaded| {
-                let members = group_of(loaded.row, self.hashes).and_then(|group| found.get_mut(&group));
-                members.map_or(Ok(()), |members| members.try_reserve(1).map(|()| members.push(tid)))
-            })?;
-            *groups = found.into_iter().map(|(group, members)| (group, Some(members.into()))).collect();
-        }
-        Ok(groups[&self.group].clone())
-    }
 }
 
 pub struct Table {
@@ -115,8 +77,8 @@ struct Class {
     group: Group,
     /// Zero for NULL.
     dimensions: usize,
-    /// Its every distance is NaN, and passes.
-    is_boundless: bool,
+    /// Its every distance is NaN.
+    is_zero: bool,
 }
 
 impl Answers {
@@ -134,10 +96,10 @@ impl Table {
     /// `None` for a query that can match nothing.
     fn class(&self, batch: &Batch, at: usize, request: Request) -> Option<Class> {
         let (vector, layout) = (batch.vector(at), self.rows.reader.format.layout);
-        let dimensions = if vector.is_empty() { 0 } else { layout.dimensions(vector) };
-        let is_boundless = self.nan_passes(request) && dimensions > 0 && layout.is_zero(vector);
-        let can_match = request.radius.is_none_or(|radius| radius > f64::NEG_INFINITY && !vector.is_empty());
-        Some(Class { group: batch.group(at)?, dimensions, is_boundless }).filter(|_| can_match)
+        let dimensions = vector.map_or(0, |vector| layout.dimensions(vector));
+        let is_zero = self.metric == Metric::Cosine && vector.is_some_and(|vector| layout.is_zero(vector));
+        let can_match = request.radius.is_none_or(|radius| radius > f64::NEG_INFINITY && vector.is_some());
+        Some(Class { group: batch.group(at)?, dimensions, is_zero }).filter(|_| can_match)
     }
 
     /// How many candidates to find, so that a query's own conditions seldom leave too few.
@@ -168,11 +130,12 @@ impl Table {
         let index = self.index.map(IndexRelation::open);
         with_job(Work::Join, |job| {
             for alike in queries.chunk_by(|a, b| a.0 == b.0) {
-                let vectors = alike.iter().map(|(_, at)| batch.vector(*at));
+                let rows: Vec<usize> = alike.iter().map(|(_, at)| *at).collect();
                 let search =
                     Search { class: alike[0].0, depth, conditions: null_mut(), index: index.as_ref(), job };
-                let found = self.search(&search, vectors, request, &mut answers.places).or_raise(self.index);
-                alike.iter().zip(found).for_each(|((_, at), found)| answers.candidates[at - first] = found);
+                let found =
+                    self.search(&search, batch, &rows, request, &mut answers.places).or_raise(self.index);
+                rows.iter().zip(found).for_each(|(at, found)| answers.candidates[at - first] = found);
             }
         });
         answers
@@ -181,7 +144,11 @@ impl Table {
     /// The current query's rows, in order.
     pub fn answer(&mut self, batch: &Batch, answers: &mut Answers) -> Vec<Hit> {
         let (request, mut depth) = (answers.request, answers.depth);
-        let mut hits = answers.candidates[batch.current - answers.first].clone();
+        let at = batch.current - answers.first;
+        let ahead =
+            |rows: usize| answers.candidates.get(at + rows).into_iter().flatten().take(32).map(|hit| hit.tid);
+        ahead(2).zip(ahead(1)).for_each(|(later, sooner)| self.rows.heap.foresee(later, sooner));
+        let mut hits = answers.candidates[at].clone();
         loop {
             let last = hits.last().filter(|_| hits.len() >= depth).copied();
             if !self.conditions.is_null() {
@@ -192,12 +159,7 @@ impl Table {
             }
             let needed = request.rows.and_then(|rows| hits.get(rows - 1));
             let is_settled = last.is_none_or(|last| {
-                let is_tie = |a: f64, b: f64| a == b || a.is_nan() && b.is_nan();
-                needed.is_some_and(|needed| match (needed.distance, last.distance) {
-                    _ if self.spec.ties == 0 => true,
-                    (Some(needed), Some(last)) => !is_tie(needed, last),
-                    (needed, _) => needed.is_some(),
-                })
+                needed.is_some_and(|needed| self.spec.ties == 0 || !needed.ties_with(last))
             });
             let class = self.class(batch, batch.current, request).filter(|_| !is_settled);
             let Some(class) = class else {
@@ -216,23 +178,24 @@ impl Table {
             let start = std::time::Instant::now();
             let found = with_job(Work::Join, |job| {
                 let search = Search { class, depth, conditions: self.conditions, index: index.as_ref(), job };
-                self.search(&search, [batch.vector(batch.current)].into_iter(), request, &mut answers.places)
+                self.search(&search, batch, &[batch.current], request, &mut answers.places)
             });
             (hits, self.report) = (found.or_raise(self.index).remove(0), report);
             self.report.spent("ask again", start);
         }
     }
 
-    /// Each vector's first `depth` rows in the order of SQL's sort: numbers, then NaN, then NULL.
-    fn search<'a>(
+    /// Each query's first `depth` rows in the order of SQL's sort, which has places for NaN and NULL too.
+    fn search(
         &mut self,
         search: &Search,
-        vectors: impl ExactSizeIterator<Item = &'a [f32]>,
+        batch: &Batch,
+        queries: &[usize],
         request: Request,
         places: &mut Places,
     ) -> Result<Vec<Vec<Hit>>> {
         let Search { class, depth, conditions, index, job } = *search;
-        let nan_passes = self.nan_passes(request) && !class.is_boundless;
+        let nan_passes = self.nan_passes(request);
         let layout = self.rows.reader.format.layout;
         let mut estimate = Estimate {
             is_whole_table: self.estimate.is_whole_table && conditions.is_null(),
@@ -245,37 +208,66 @@ impl Table {
         }
         let choice = Members { group: class.group, hashes: &self.hashes, conditions, places };
         let mut targets = TableTargets { rows: &mut self.rows, choice, estimate };
-        if class.dimensions == 0 {
-            return Ok(vec![first_rows(&mut targets, None, depth, None, |_| true)?; vectors.len()]);
-        }
+        let Some(set) = batch.set(queries[0]) else {
+            return Ok(vec![first_rows(&mut targets, None, depth, None, |_| true)?; queries.len()]);
+        };
 
         let wanted = Settings::new(self.metric, request.rows.unwrap_or(depth), request.recall);
         let mut settings = with_spare_rows(wanted, depth);
-        settings.max_distance = request.radius.filter(|_| !class.is_boundless).unwrap_or(f64::INFINITY);
+        settings.max_distance =
+            request.radius.filter(|_| !(class.is_zero && nan_passes)).unwrap_or(f64::INFINITY);
         let (mut join, mut answers) = (Join::new(settings, &mut targets, index, job), Vec::new());
         join.report = std::mem::take(&mut self.report);
-        let (mut queries, mut vectors) = (Queries::new(layout), vectors.peekable());
-        while let Some(vector) = vectors.next() {
-            queries.push(vector)?;
-            if vectors.peek().is_none() || queries.is_full(&settings, job.memory) {
-                let hit = |Found { tid, distance }| Hit { tid, distance: Some(distance) };
-                let found = join.run(&queries, vectors.peek().is_none())?;
-                answers.extend(found.into_iter().map(|found| found.into_iter().map(hit).collect::<Vec<_>>()));
-                queries.clear();
+        let mut run = |some: &Queries, is_last: bool| -> Result<()> {
+            let hit = |Found { tid, distance }| Hit { tid, distance: Some(distance) };
+            answers.extend(
+                join.run(some, is_last)?
+                    .into_iter()
+                    .map(|found| found.into_iter().map(hit).collect::<Vec<_>>()),
+            );
+            Ok(())
+        };
+        if set.len() == queries.len() && !set.is_full(&settings, job.memory) {
+            run(set, true)?;
+        } else {
+            let (mut some, mut vectors) =
+                (Queries::new(layout), queries.iter().filter_map(|at| batch.vector(*at)).peekable());
+            while let Some(vector) = vectors.next() {
+                some.push(vector)?;
+                if vectors.peek().is_none() || some.is_full(&settings, job.memory) {
+                    run(&some, vectors.peek().is_none())?;
+                    some.clear();
+                }
             }
         }
         self.report = std::mem::take(&mut join.report);
         drop(join);
 
-        // The join leaves out the rows without a distance, and within a radius those with NaN.
-        if (nan_passes || request.radius.is_none()) && answers.iter().any(|answer| answer.len() < depth) {
-            let bag = if nan_passes { Bag::Uncoded(Uncoded::Zero) } else { Bag::Null };
-            let is_few = !self.hashes.is_empty() && targets.choice.places.groups[&class.group].is_some();
+        // The join puts NaN last or, within a radius, leaves it out. It knows nothing of NULL.
+        let (nan_first, nulls_first) = (self.spec.nan_first != 0, self.spec.nulls_first != 0);
+        let is_unbounded = settings.max_distance == f64::INFINITY;
+        let adds_nan =
+            self.metric == Metric::Cosine && !class.is_zero && (nan_passes || nan_first && is_unbounded);
+        let is_short = answers.iter().any(|answer| answer.len() < depth);
+        let is_few = !self.hashes.is_empty() && targets.choice.places.groups[&class.group].is_some();
+        for (distance, is_wanted, is_first) in
+            [(Some(f64::NAN), adds_nan, nan_first), (None, request.radius.is_none(), nulls_first)]
+        {
+            if !(is_wanted && (is_first || is_short)) {
+                continue;
+            }
+            let bag = if distance.is_some() { Bag::Uncoded(Uncoded::Zero) } else { Bag::Null };
             let among = index.filter(|_| !is_few).map(|index| index.bag(bag)).transpose()?;
-            let rest = first_rows(&mut targets, among, depth, nan_passes.then_some(f64::NAN), |loaded| {
-                loaded.vector().map_or(!nan_passes, |vector| nan_passes && layout.is_zero(vector))
+            let rest = first_rows(&mut targets, among, depth, distance, |loaded| match distance {
+                Some(_) => loaded.vector().is_some_and(|vector| layout.is_zero(vector)),
+                None => loaded.is_null(),
             })?;
-            answers.iter_mut().for_each(|answer| answer.extend(rest.iter().take(depth - answer.len())));
+            for answer in &mut answers {
+                answer.retain(|hit| !(distance.is_some() && hit.is_nan()));
+                let at = if is_first { 0 } else { answer.len() };
+                answer.splice(at..at, rest.iter().copied());
+                answer.truncate(depth);
+            }
         }
         Ok(answers)
     }

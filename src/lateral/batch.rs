@@ -8,8 +8,9 @@ use crate::nodes::{copy, items, list_of, new_node};
 use crate::settings::JOIN_MEMORY;
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, CustomScanState, ExprState, List, TupleTableSlot};
-use std::ops::Range;
 use std::ptr::null_mut;
+use vector_ann_search::Result;
+use vector_ann_search::join::{Layout, Queries};
 
 const NAME: &std::ffi::CStr = c"kNN Batch";
 /// Each batch may pass over the targets again, so batches grow quickly.
@@ -45,14 +46,19 @@ pub fn group_of(row: Row, hashes: &[*mut ExprState]) -> Option<Group> {
     })
 }
 
+/// Which set holds a vector, and where.
+type Place = (usize, u32);
+
 #[derive(Default)]
 pub struct Batch {
     /// Differs from that of every earlier batch.
     pub number: usize,
     /// The row that the nested loop is at.
     pub current: usize,
-    rows: Vec<(Option<Group>, Range<usize>)>,
-    values: Vec<f32>,
+    rows: Vec<(Option<Group>, Option<Place>)>,
+    /// One for each number of dimensions, which groups may differ in.
+    sets: Vec<Queries>,
+    bytes: usize,
 }
 
 impl Batch {
@@ -64,16 +70,28 @@ impl Batch {
         self.rows[at].0
     }
 
-    /// Empty for NULL.
-    pub fn vector(&self, at: usize) -> &[f32] {
-        &self.values[self.rows[at].1.clone()]
+    /// All the batch's vectors that have as many dimensions as this row's.
+    pub fn set(&self, at: usize) -> Option<&Queries> {
+        self.rows[at].1.map(|(set, _)| &self.sets[set])
     }
 
-    fn push(&mut self, group: Option<Group>, vector: &[f32]) -> vector_ann_search::Result<()> {
+    pub fn vector(&self, at: usize) -> Option<&[f32]> {
+        self.rows[at].1.map(|(set, place)| self.sets[set].get(place))
+    }
+
+    fn push(&mut self, group: Option<Group>, vector: Option<&[f32]>, layout: Layout) -> Result<()> {
+        let mut add = |vector: &[f32]| -> Result<_> {
+            let set = self.sets.iter().position(|set| set.check(vector).is_ok()).unwrap_or_else(|| {
+                self.sets.push(Queries::new(layout));
+                self.sets.len() - 1
+            });
+            self.sets[set].push(vector)?;
+            Ok((set, self.sets[set].len() as u32 - 1))
+        };
+        let place = vector.map(&mut add).transpose()?;
+        self.bytes += 64 + vector.map_or(0, size_of_val);
         self.rows.try_reserve(1)?;
-        self.values.try_reserve(vector.len())?;
-        self.rows.push((group, self.values.len()..self.values.len() + vector.len()));
-        self.values.extend_from_slice(vector);
+        self.rows.push((group, place));
         Ok(())
     }
 }
@@ -177,19 +195,15 @@ impl State {
             pg_sys::ExecClearTuple(self.slot);
             pg_sys::tuplestore_clear(self.rows);
         }
-        self.batch.rows.clear();
-        self.batch.values.clear();
-        (self.batch.number, self.returned) = (self.batch.number + 1, 0);
+        (self.batch, self.returned) = (Batch { number: self.batch.number + 1, ..Batch::default() }, 0);
     }
 
     unsafe fn fill(&mut self, scan: &mut pg_sys::ScanState) {
-        let memory = (JOIN_MEMORY.get() as usize) << 10;
+        let (memory, layout) = ((JOIN_MEMORY.get() as usize) << 10, self.reader.format.layout);
         // SAFETY: the node has begun, and the vector is of the reader's kind.
         unsafe {
             self.clear();
-            while self.batch.len() < self.size
-                && 4 * self.batch.values.len() + 64 * self.batch.len() < memory / 8
-            {
+            while self.batch.len() < self.size && self.batch.bytes < memory / 8 {
                 let row = pg_sys::ExecProcNode(self.child);
                 if row.as_ref().is_none_or(|row| row.tts_flags as u32 & pg_sys::TTS_FLAG_EMPTY != 0) {
                     self.is_exhausted = true;
@@ -198,7 +212,7 @@ impl State {
                 pg_sys::tuplestore_puttupleslot(self.rows, row);
                 let row = load(scan, row);
                 let vector = row.with(self.vector, |value| value.map(|value| self.reader.read(value)));
-                self.batch.push(group_of(row, &self.hashes), vector.unwrap_or_default()).or_raise(None);
+                self.batch.push(group_of(row, &self.hashes), vector, layout).or_raise(None);
             }
         }
         self.size = self.size.saturating_mul(GROWTH);

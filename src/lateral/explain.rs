@@ -59,6 +59,11 @@ pub unsafe extern "C-unwind" fn explain(
         }
         // The index holds hidden rows too, so the work done in it would tell of them.
         if !hides_rows {
+            for (label, factor) in [(c"Alpha", report.alpha), (c"PVF", report.pvf)] {
+                factor.inspect(|factor| {
+                    pg_sys::ExplainPropertyFloat(label.as_ptr(), null(), rounded(*factor), 1, out)
+                });
+            }
             count(c"Pairs Compared", report.compared);
             count(c"Pairs Verified", report.verified);
         }

@@ -33,6 +33,8 @@ pub struct Form {
     /// Those through which a subquery sees the outer row.
     pub parameters: Vec<i32>,
     pub ties: bool,
+    pub nan_first: bool,
+    pub nulls_first: bool,
     pub threshold: (f64, f64),
     pub group_share: f64,
     pub matching_share: f64,
@@ -236,6 +238,8 @@ impl Scope<'_> {
                 outer,
                 parameters: self.parameters,
                 ties: false,
+                nan_first: false,
+                nulls_first: false,
                 threshold: threshold.map_or((1.0, 0.0), |threshold| (threshold.scale, threshold.shift)),
                 group_share,
                 matching_share,
@@ -260,7 +264,7 @@ impl Form {
                 items::<pg_sys::PlannerParamItem>(inner.subplan_params).map(|item| (*item).paramId);
             let scope = Scope { sides, root, table, parameters: parameters.collect() };
             let (key, descends, nulls_first) = first_sort_key(root, &mut *table)?;
-            let measure = scope.monotone(key).filter(|key| !(key.falls || descends || nulls_first))?.measure;
+            let measure = scope.monotone(key).filter(|key| key.falls == descends)?.measure;
 
             // What a nested SELECT takes from the outer row does not show in the planned conditions.
             let written = (**(*sides.root).simple_rte_array.add(inner.relid as usize)).subquery.cast();
@@ -283,6 +287,7 @@ impl Form {
             }
             let mut form = scope.form(measure, &conditions)?;
             (form.expressions.call, form.expressions.rows, form.ties) = (measure.call, rows, shape.ties);
+            (form.nan_first, form.nulls_first) = (descends, nulls_first);
             (form.matching_share >= LEAST_MATCHING_SHARE && !is_guarded(&form)).then_some(form)
         }
     }

@@ -14,6 +14,7 @@ mod answers;
 mod batch;
 mod explain;
 mod form;
+mod members;
 mod node;
 mod path;
 mod spec;

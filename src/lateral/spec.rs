@@ -18,6 +18,9 @@ pub struct Spec {
     pub tables: u32,
     /// Not zero if rows that tie with the last one matter.
     pub ties: u32,
+    /// Not zero if the order puts the rows whose distance is NaN, or NULL, before the others.
+    pub nan_first: u32,
+    pub nulls_first: u32,
     /// Not zero under row security.
     pub hides_rows: u32,
     /// Rows pass while `scale * distance + shift` is on the near side of `Expressions::bound`.

@@ -156,6 +156,8 @@ impl<'a> Tables<'a> {
                 batch: batch as u32,
                 tables: self.tables.len() as u32,
                 ties: form.ties.into(),
+                nan_first: form.nan_first.into(),
+                nulls_first: form.nulls_first.into(),
                 hides_rows: (!entry.securityQuals.is_null()).into(),
                 scale: form.threshold.0,
                 shift: form.threshold.1,
