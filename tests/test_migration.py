@@ -113,7 +113,7 @@ def assert_index_answers(db, index, key, operator):
     with db.transaction(force_rollback=True):
         for (other,) in db.execute(others, [index]).fetchall():
             db.execute(f"DROP INDEX {other}")
-        db.execute("SET LOCAL enable_seqscan = off")
+        db.execute("SET LOCAL enable_seqscan = off; SET LOCAL enable_sort = off")
         db.execute("SET LOCAL hnsw.ef_search = 200; SET LOCAL ivfflat.probes = 4")
         assert index in str(db.execute(f"EXPLAIN {query}").fetchall())
         assert [d for (d,) in db.execute(query)] == truth[:5], index
