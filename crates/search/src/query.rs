@@ -127,6 +127,7 @@ pub struct Query {
     record: Vec<u8>,
     scale: f32,
     code_sum: i32,
+    lookup: Option<sparse::Lookup>,
     pub gauge: Gauge,
 }
 
@@ -151,7 +152,11 @@ impl Query {
                 };
             }
         }
-        Ok(Query::plain(codec.space(), metric, slope, record))
+        let mut query = Query::plain(codec.space(), metric, slope, record);
+        if matches!(query.space, Space::SparseL2 | Space::SparseAngle) {
+            query.lookup = sparse::Lookup::new(sparse::entries(query.row()));
+        }
+        Ok(query)
     }
 
     fn plain(space: Space, metric: Metric, slope: f64, record: Vec<u8>) -> Query {
@@ -214,7 +219,7 @@ impl Query {
 
     fn of_parts(space: Space, point: Vec<f32>, record: Vec<u8>, gauge: Gauge) -> Query {
         let Row { scale, code, .. } = Row::parse(&record);
-        Query { space, code_sum: int8::sum(code), point, record, scale, gauge }
+        Query { space, code_sum: int8::sum(code), point, record, scale, lookup: None, gauge }
     }
 
     /// Makes a query of a stored row, whose scores are [`Space::separation`].
@@ -239,6 +244,19 @@ impl Query {
             (Space::Rotated, false) => int8::l2_squared(&self.point, row.code, row.scale),
             (Space::Rotated, true) => -2.0 * row.scale * int8::dot(&self.point, row.code),
             (Space::Manhattan, _) => int8::l1(&self.point, row.code, row.scale),
+            // A row that was cut short is shorter than its stored length.
+            (_, is_product)
+                if let Some(lookup) = &self.lookup
+                    && (is_product || row.error == 0.0) =>
+            {
+                let lengths = if is_product {
+                    0.0
+                } else {
+                    self.gauge.blur.norm_squared as f64 + row.norm_squared as f64
+                };
+                let score = (lengths - 2.0 * lookup.dot(sparse::entries(row))) as f32;
+                if is_product { score } else { score.max(0.0) }
+            }
             (_, true) => {
                 -2.0 * vector_ann_kernels::sparse::dot(sparse::entries(self.row()), sparse::entries(row))
                     as f32

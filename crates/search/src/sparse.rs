@@ -7,6 +7,7 @@ use crate::Tid;
 use crate::codec::{MAX_NORM_SQUARED, Metric, Uncoded, normalize};
 use crate::index::MAX_DIMENSIONS;
 use crate::rows::{HEAD_BYTES, Row};
+use vector_ann_kernels::rotation::mix;
 use vector_ann_kernels::sparse::Entries;
 use vector_ann_kernels::{LANES, exact};
 use zerocopy::{FromBytes, IntoBytes};
@@ -68,4 +69,65 @@ pub fn encode(
     let code = [(values.len() as u32).as_bytes(), indices.as_bytes(), values.as_bytes()].concat();
     Row::encode_plain(tid, &code, (1.001 * error) as f32, norm_squared as f32, record);
     Ok(())
+}
+
+/// A short query's entries in a hash table without collisions, so that a product needs no branch.
+pub struct Lookup {
+    multiplier: u32,
+    shift: u32,
+    slots: Vec<(u32, f32)>,
+}
+
+impl Lookup {
+    /// The table grows as the square of the entries.
+    const MOST_ENTRIES: usize = 128;
+
+    pub fn new((indices, values): Entries) -> Option<Lookup> {
+        let len = Some(indices.len())
+            .filter(|count| *count <= Lookup::MOST_ENTRIES)?
+            .pow(2)
+            .max(2)
+            .next_power_of_two();
+        // More than half of all multipliers fit.
+        (0..20).find_map(|attempt| {
+            let (multiplier, shift) = (mix(0, attempt) as u32 | 1, 32 - len.ilog2());
+            let mut lookup = Lookup { multiplier, shift, slots: vec![(u32::MAX, 0.0); len] };
+            let fits = indices.iter().zip(values).all(|(index, value)| {
+                let at = lookup.place(*index);
+                std::mem::replace(&mut lookup.slots[at], (*index, *value)).0 == u32::MAX
+            });
+            fits.then_some(lookup)
+        })
+    }
+
+    #[inline]
+    fn place(&self, index: u32) -> usize {
+        (index.wrapping_mul(self.multiplier) >> self.shift) as usize
+    }
+
+    #[inline]
+    pub fn dot(&self, (indices, values): Entries) -> f64 {
+        let term = |(index, value): (&u32, &f32)| {
+            let (key, own) = self.slots[self.place(*index)];
+            f32::from_bits(own.to_bits() * u32::from(key == *index)) as f64 * *value as f64
+        };
+        indices.iter().zip(values).map(term).sum()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lookup_gives_the_product() {
+        for count in 0..=Lookup::MOST_ENTRIES as u32 {
+            let entries = |step: u32| -> (Vec<u32>, Vec<f32>) {
+                (0..count).map(|at| (at * step * 4096, (mix(0, at as u64) % 19) as f32 - step as f32)).unzip()
+            };
+            let (query, row) = (entries(2), entries(3));
+            let (query, row) = ((&query.0[..], &query.1[..]), (&row.0[..], &row.1[..]));
+            assert_eq!(Lookup::new(query).unwrap().dot(row), vector_ann_kernels::sparse::dot(query, row));
+        }
+    }
 }

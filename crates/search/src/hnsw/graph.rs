@@ -15,6 +15,8 @@ const TAILS_TAG: u32 = fixed::tag(0x101);
 const ROOT_TAG: u32 = fixed::tag(fixed::ROOT);
 /// The word of a page's `Page::extra` that tells how many free slots it brought to the free list.
 const OFFERED: usize = 0;
+/// Any more of each of a node's neighbours would only queue up for memory.
+const FORESEEN_BYTES: usize = 512;
 
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -107,6 +109,13 @@ impl<'a> Graph<'a> {
 
     pub fn block_of(&self, id: NodeId) -> Block {
         self.layout.locate(id).0
+    }
+
+    /// Starts loading a node that will be pinned soon.
+    #[inline]
+    pub fn foresee(&self, id: NodeId) {
+        let (block, bytes) = self.layout.locate(id);
+        self.store.foresee(block, bytes.start..bytes.end.min(bytes.start + FORESEEN_BYTES));
     }
 
     /// Starts loading a node, for [`Graph::read_pinned`].

@@ -1,17 +1,21 @@
 //! The best-first walk that searches, inserts, repairs and the calibration all make.
 //!
-//! Reading a node gives its own score and an estimate for each neighbour: from the edge's code, or for a
-//! plain link the node's own score. A neighbour waits in the frontier once for each estimate. The step to the
-//! layer below waits there too, so a walk goes down when nothing better is in sight, and can come back up.
+//! Reading a node gives its own score, and each edge's code an estimate for that neighbour. A neighbour waits
+//! in the frontier once for each estimate. The step to the layer below waits there too, so a walk goes down
+//! when nothing better is in sight, and can come back up. Plain links all have their node's score, so they
+//! wait as one, and are then fetched together.
 
 use super::graph::{Graph, Root};
 use super::node::{NO_NODE, Node, NodeId, state};
 use super::sets::Visited;
 use crate::Result;
-use crate::query::Query;
+use crate::query::{Query, Scored};
 use crate::store::Pin;
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 use vector_ann_kernels::edges::{self, Residual};
 use vector_ann_kernels::select::{GROUP, Smallest};
+use vector_ann_kernels::set_bits;
 
 /// Decides how far a walk goes, and keeps what it finds.
 pub trait Guide {
@@ -27,6 +31,10 @@ pub struct Walk {
     level: u8,
     frontier: Smallest,
     targets: Vec<[NodeId; GROUP]>,
+    /// Plain links, the places in `links` that have not been opened, and the nodes of the last one opened.
+    links: Vec<[NodeId; GROUP]>,
+    unopened: BinaryHeap<Reverse<Scored<u32>>>,
+    opened: Vec<NodeId>,
     visited: Visited,
     estimates: Vec<f32>,
     pub steps: usize,
@@ -39,6 +47,9 @@ impl Walk {
             level,
             frontier: Smallest::with_capacity(128),
             targets: Vec::with_capacity(128),
+            links: Vec::new(),
+            unopened: BinaryHeap::new(),
+            opened: Vec::new(),
             visited: Visited::new(),
             estimates: vec![f32::NAN; graph.layout.degree.next_multiple_of(GROUP)],
             steps: 0,
@@ -70,21 +81,49 @@ impl Walk {
     }
 
     pub fn is_exhausted(&self) -> bool {
-        self.frontier.peek().is_none()
+        self.frontier.peek().is_none() && self.unopened.is_empty()
     }
 
     #[inline]
     fn take<'a>(&mut self, graph: &Graph<'a>, guide: &mut impl Guide) -> Result<Option<(NodeId, Pin<'a>)>> {
-        while self.frontier.peek().is_some_and(|estimate| guide.wants(estimate, self.steps))
-            && let Some(at) = self.frontier.pop()
-        {
-            let id = self.targets.as_flattened()[at];
-            if id != NO_NODE && self.visited.insert(id)? {
-                self.steps += 1;
-                return Ok(Some((id, graph.pin(id))));
+        let id = loop {
+            if let Some(id) = self.opened.pop() {
+                break id;
+            }
+            let estimate = self.frontier.peek();
+            // The frontier rounds down, and a node's links go before its step to the layer below.
+            let goes_first =
+                |links: &Scored<u32>| estimate.is_none_or(|best| links.score() <= best + 1e-5 * best.abs());
+            if let Some(links) = self.unopened.peek().map(|links| links.0).filter(goes_first) {
+                if !guide.wants(links.score(), self.steps) {
+                    return Ok(None);
+                }
+                self.unopened.pop();
+                self.open(graph, self.links[links.1 as usize])?;
+            } else if estimate.is_some_and(|estimate| guide.wants(estimate, self.steps))
+                && let Some(at) = self.frontier.pop()
+            {
+                let id = self.targets.as_flattened()[at];
+                if id != NO_NODE && self.visited.insert(id)? {
+                    break id;
+                }
+            } else {
+                return Ok(None);
+            }
+        };
+        self.steps += 1;
+        Ok(Some((id, graph.pin(id))))
+    }
+
+    fn open(&mut self, graph: &Graph, links: [NodeId; GROUP]) -> Result<()> {
+        for at in set_bits(!self.visited.surely_contains(&links)) {
+            if self.visited.insert(links[at])? {
+                graph.foresee(links[at]);
+                self.opened.push(links[at]);
             }
         }
-        Ok(None)
+        self.opened.reverse();
+        Ok(())
     }
 
     /// Goes on until the guide has had enough or the frontier is empty.
@@ -119,19 +158,26 @@ impl Walk {
 
     #[inline]
     fn expand(&mut self, node: Node, query: &Query, score: f32) -> Result<()> {
-        if node.layout.is_coded() {
-            let row = node.row();
-            // A product changes along an edge by the edge's own product with the query's direction.
-            let (scale, distance, weight) =
-                if query.gauge.is_product() { (0.0, 1.0, 0.0) } else { (row.scale, score, 1.0) };
-            let residual = Residual { point: &query.point, node: (row.code, scale), distance };
-            edges::estimate(&residual, score, weight, node.lengths(), node.codes(), &mut self.estimates);
-        } else {
-            self.estimates.fill(score);
-        }
-        for (stored, estimates) in node.targets().chunks(GROUP).zip(self.estimates.as_chunks().0) {
+        let groups = node.targets().chunks(GROUP).map(|stored| {
             let mut targets = [NO_NODE; GROUP];
             targets.iter_mut().zip(stored).for_each(|(target, stored)| *target = u32::from_le_bytes(*stored));
+            targets
+        });
+        if !node.layout.is_coded() {
+            for links in groups.filter(|_| !score.is_nan()) {
+                self.unopened.try_reserve(1)?;
+                self.unopened.push(Reverse(Scored::new(score, self.links.len() as u32)));
+                crate::error::push(&mut self.links, links)?;
+            }
+            return Ok(());
+        }
+        let row = node.row();
+        // A product changes along an edge by the edge's own product with the query's direction.
+        let (scale, distance, weight) =
+            if query.gauge.is_product() { (0.0, 1.0, 0.0) } else { (row.scale, score, 1.0) };
+        let residual = Residual { point: &query.point, node: (row.code, scale), distance };
+        edges::estimate(&residual, score, weight, node.lengths(), node.codes(), &mut self.estimates);
+        for (targets, estimates) in groups.zip(self.estimates.as_chunks().0) {
             self.frontier.try_reserve(1)?;
             self.frontier.push_but(estimates, 0.0, self.visited.surely_contains(&targets));
             crate::error::push(&mut self.targets, targets)?;
