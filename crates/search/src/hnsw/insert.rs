@@ -166,8 +166,8 @@ pub fn insert_in_layer(graph: &Graph, root: &Root, record: &[u8], level: u8) -> 
     let mut bytes = vec![0; layout.record().end];
     layout.write(&mut bytes, level, record, edges.iter().map(|(edge, _)| *edge));
     let (id, parent) = add_node(graph, &near, &bytes, level)?;
-    // Each edge back costs a page of WAL after a checkpoint, so there are `m` at most.
-    let mut wanted = root.m - 1;
+    // Each edge back costs a page of WAL after a checkpoint, so there are fewer than `m`.
+    let mut wanted = root.m - root.m / 8 - 1;
     for (Edge { link, .. }, row) in edges.iter().filter(|(edge, _)| Some(edge.link.target) != parent) {
         if wanted > 0
             && offer_edge(graph, link.target, &layout.edge(*row, own, Link { target: id, ..*link }), own)?

@@ -2,6 +2,8 @@
 //!
 //! How far past is a *toll*: the lead of the best estimate over the horizon, weighed by the steps taken.
 //! An easy query, whose rows stand out from the rest, reaches the toll at once, and a hard one goes on.
+//! A search for many rows has most of them before it has read all that seems to lie within the horizon, so
+//! such steps have a toll too, under [`AT_HORIZON`], which grows with the steps taken for each row.
 
 use super::copies::{Steps, read_bucket};
 use super::graph::{Graph, Root};
@@ -19,6 +21,16 @@ use std::collections::BinaryHeap;
 const MISS_SHARE: f32 = 0.9;
 /// Under a radius, a search first looks for this many rows.
 const FIRST_RANK: usize = 16;
+
+const AT_HORIZON: f32 = 1.0;
+/// Only a search for more rows may stop short of the horizon,
+const FEW_ROWS: usize = 32;
+/// and only if codes tell its rows apart: their errors are within this share of their scores.
+const SHARP: f32 = 0.1;
+
+fn toll_within(steps_per_row: f32) -> f32 {
+    AT_HORIZON * steps_per_row / (steps_per_row + 2.0)
+}
 
 /// After this many steps, sweeping every page is as quick as going on.
 pub fn most_steps(nodes: usize) -> usize {
@@ -67,10 +79,10 @@ impl Horizon {
     pub fn toll(&self, estimate: f32, zero: f32, steps: usize) -> f32 {
         let horizon = self.score();
         if estimate <= horizon {
-            return 0.0;
+            return if horizon.is_finite() { toll_within(steps as f32 / self.rank as f32) } else { 0.0 };
         }
         let lead = (estimate - horizon) / (horizon - zero).abs();
-        (100.0 * lead * (steps as f32 / self.rank as f32).sqrt()).min(1e30)
+        (AT_HORIZON + 100.0 * lead * (steps as f32 / self.rank as f32).sqrt()).min(1e30)
     }
 }
 
@@ -96,6 +108,7 @@ enum Waiting {
 struct Finds {
     horizon: Horizon,
     budget: f32,
+    is_blurred: bool,
     most_steps: usize,
     waiting: BinaryHeap<Reverse<Scored<Waiting>>>,
 }
@@ -118,8 +131,9 @@ struct Seeker<'a> {
 impl Guide for Seeker<'_> {
     #[inline]
     fn wants(&mut self, estimate: f32, steps: usize) -> bool {
-        self.finds.horizon.toll(estimate, self.zero, steps) <= self.finds.budget
-            && steps < self.finds.most_steps
+        let budget =
+            if self.finds.is_blurred { self.finds.budget.max(AT_HORIZON) } else { self.finds.budget };
+        self.finds.horizon.toll(estimate, self.zero, steps) <= budget && steps < self.finds.most_steps
     }
 
     #[inline]
@@ -129,6 +143,8 @@ impl Guide for Seeker<'_> {
         if node.head().next != NO_NODE {
             self.finds.keep(least, Waiting::Bucket { owner: id, bucket: node.head().next.get() })?;
         }
+        self.finds.is_blurred |=
+            most - score > SHARP * (score - self.zero).abs() && self.finds.horizon.score().is_finite();
         self.finds.horizon.add(most)
     }
 }
@@ -154,7 +170,7 @@ impl Search {
         Ok(Search {
             layout: graph.layout,
             walk: Walk::from_top(graph, root, 0)?,
-            finds: Finds { horizon: Horizon::new(k), budget: 0.0, most_steps, waiting },
+            finds: Finds { horizon: Horizon::new(k), budget: 0.0, is_blurred: false, most_steps, waiting },
             effort,
             k,
             rank: 0,
@@ -174,11 +190,15 @@ impl Search {
             }
             // The list keeps its lead over the answer, however far a filter makes that reach.
             Effort::Manual(list) => {
-                (rank.saturating_add((list as usize).saturating_sub(self.k.min(rank))), 0.0)
+                let (list, k) = (list as usize, self.k.min(rank));
+                let steps_per_row =
+                    (1.5 * list.max(k) as f32 / k as f32).sqrt() + (4 * list) as f32 / rank as f32;
+                let budget = if rank > self.k { toll_within(steps_per_row) } else { AT_HORIZON };
+                (rank.saturating_add(list.saturating_sub(k)), budget)
             }
         };
         if rank < self.finds.most_steps {
-            self.finds.budget = budget;
+            self.finds.budget = if rank > FEW_ROWS { budget } else { budget.max(AT_HORIZON) };
             self.finds.horizon.widen(rank)?;
             let mut seeker = Seeker { finds: &mut self.finds, query, zero: query.gauge.score(0.0) };
             self.walk.run(graph, query, &mut seeker)?;

@@ -132,7 +132,7 @@ pub struct Seekers<'a> {
 
 impl Layer<'_> {
     fn probes(&self) -> usize {
-        self.candidates / if self.graph.layout.is_coded() { 2 } else { 6 }
+        self.candidates * 3 / if self.graph.layout.is_coded() { 8 } else { 16 }
     }
 
     /// How many rows [`Layer::nearest`] may take at a time.
