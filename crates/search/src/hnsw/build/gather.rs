@@ -83,7 +83,7 @@ impl Layer<'_> {
         while tasks.peek().is_some() {
             let (mut batch, mut wanted, mut count, mut links) = (Vec::new(), Bitmap::default(), 0, 0);
             while let Some(task) = tasks.next_if(|_| {
-                count * rows.stride() + links * size_of::<Link>() <= self.memory * 5 / 16 && links < 1 << 21
+                count * rows.stride() + links * size_of::<Link>() <= self.memory / 5 && links < 1 << 20
             }) {
                 let task = task?;
                 for (own, candidates) in (task.first as u32..).zip(&task.links) {

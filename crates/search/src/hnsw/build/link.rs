@@ -49,7 +49,7 @@ impl<'a> Layer<'a> {
         let (layout, count, step) = (self.graph.layout, self.lists.rows.len(), self.task_rows());
         let group_rows = (step * GROUP_TASKS).max(count >> 14).next_multiple_of(step);
         let parse = |bytes: &[u8]| Request::read_from_bytes(bytes).expect("a whole request");
-        let run_bytes = (requests.len() * size_of::<Request>() / 64).max(4 << 20).min(self.memory / 4);
+        let run_bytes = (requests.len() * size_of::<Request>() / 64).max(4 << 20).min(self.memory / 8);
         let requests = Grouped::new(requests, count.div_ceil(group_rows), run_bytes, self.job, |run| {
             Ok(run
                 .chunks_exact(size_of::<Request>())
@@ -85,8 +85,8 @@ impl<'a> Layer<'a> {
     fn draft(&self, anchors: bool) -> Result<Draft<'a>> {
         let (layout, count, job) = (self.graph.layout, self.lists.rows.len(), self.job);
         let mut draft = Draft {
-            choices: Spool::new(job.host, 4 * layout.degree, self.memory / 16),
-            requests: Spool::new(job.host, size_of::<Request>(), self.memory / 16),
+            choices: Spool::new(job.host, 4 * layout.degree, self.memory / 32),
+            requests: Spool::new(job.host, size_of::<Request>(), self.memory / 32),
             roots: Vec::new(),
         };
         let (mut children, seniority) = (filled(0u8, count)?, |node: u32| mix(count as u64, node as u64));
@@ -137,7 +137,7 @@ fn rows_of<'a>(links: &[Link], gathered: &'a Gathered) -> Vec<Row<'a>> {
     links.iter().map(|link| Row::parse(gathered.record(link.target))).collect()
 }
 
-/// A node's candidates: the edges asked of it and its own choices.
+/// A node's candidates: the edges asked of it and its own choices, some of them twice.
 fn merge(layout: &Layout, choices: &[u8], asked: &mut Vec<Link>) -> Vec<Link> {
     // A hub is asked by thousands.
     if asked.len() > 2 * layout.degree {
@@ -146,10 +146,9 @@ fn merge(layout: &Layout, choices: &[u8], asked: &mut Vec<Link>) -> Vec<Link> {
     }
     let chosen =
         choices.as_chunks().0.iter().map(|word| u32::from_ne_bytes(*word)).filter(|target| *target != NONE);
-    let mut links: Vec<Link> =
-        asked.drain(..).chain(chosen.map(|target| Link { target, ..Link::EMPTY })).collect();
-    links.sort_unstable_by_key(|link| (link.target as u64) << 1 | !link.pinned as u64);
-    links.dedup_by_key(|link| link.target);
+    let mut links = Vec::with_capacity(asked.len() + layout.degree);
+    links.append(asked);
+    links.extend(chosen.map(|target| Link { target, ..Link::EMPTY }));
     links
 }
 
@@ -162,6 +161,8 @@ pub fn edges_of(
 ) -> impl Iterator<Item = (u32, Vec<Edge>)> {
     let mut pruner = Pruner::default();
     (task.first as u32..).zip(task.links).map(move |(node, mut links)| {
+        links.sort_unstable_by_key(|link| (link.target as u64) << 1 | !link.pinned as u64);
+        links.dedup_by_key(|link| link.target);
         let own = Row::parse(gathered.record(node));
         for (row, link) in rows_of(&links, gathered).into_iter().zip(&mut links) {
             link.length = layout.space.separation(own, row);

@@ -44,10 +44,12 @@ impl<'a> Lists<'a> {
         let (stride, centres) = (codec.stride(), choose_centres(codec, &rows, job)?);
         let most_rows = (IMBALANCE * rows.len() / centres.len()).min(job.memory / 16 / stride).max(64);
         let batch = Batch::new(codec.space(), centres.clone());
+        // For a while there are two copies of the rows.
+        let room = Some(rows.len() * stride).filter(|bytes| *bytes <= job.memory / 4).unwrap_or(0);
         let grouped =
-            Grouped::new(rows, centres.len(), job.memory / 4, job, |records| batch.assign(records, job))?;
+            Grouped::new(rows, centres.len(), job.memory / 8, job, |records| batch.assign(records, job))?;
 
-        let sorted = Spool::new(job.host, stride, job.memory * 3 / 8);
+        let sorted = Spool::new(job.host, stride, room);
         let mut lists = Lists { rows: sorted, centres: Rows::new(codec.width()), ends: Vec::new() };
         let mut copies = Spool::new(job.host, COPY_BYTES, job.memory / 32);
         let (mut open, mut known) = (Rows::new(codec.width()), HashMap::new());

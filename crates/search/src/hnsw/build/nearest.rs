@@ -132,13 +132,13 @@ pub struct Seekers<'a> {
 
 impl Layer<'_> {
     fn probes(&self) -> usize {
-        self.candidates * 3 / if self.graph.layout.is_coded() { 8 } else { 16 }
+        self.candidates * 3 / 8
     }
 
     /// How many rows [`Layer::nearest`] may take at a time.
     pub fn chunk_rows(&self) -> usize {
         let row_bytes = self.lists.rows.stride() + 16 * self.candidates + 6 * self.probes() + 32;
-        (self.memory * 3 / 8 / row_bytes).min(1 << 17)
+        (self.memory / 6 / row_bytes).min(1 << 17)
     }
 
     /// The candidates of the rows in `chunk`, whose records are given, nearest first.
@@ -168,7 +168,7 @@ impl Layer<'_> {
         let mut wanted = wanted.into_iter().peekable();
         while wanted.peek().is_some() {
             let (mut loaded, mut bytes) = (Vec::new(), 0);
-            while let Some(list) = wanted.next_if(|_| bytes <= self.memory * 5 / 16) {
+            while let Some(list) = wanted.next_if(|_| bytes <= self.memory / 8) {
                 let rows = self.lists.range(list);
                 bytes += rows.len().next_multiple_of(16) * stride;
                 loaded.push((list, rows.start, self.lists.rows.read(rows)?));
