@@ -5,7 +5,7 @@ use super::{EF_CONSTRUCTION, M};
 use crate::calibration::Tolls;
 use crate::codec::Codec;
 use crate::store::allocator;
-use crate::store::{BODY_BYTES, Block, NO_BLOCK, Page, Pin, Store, fixed};
+use crate::store::{BODY_BYTES, Block, NO_BLOCK, Page, Store, fixed};
 use crate::{Error, Result};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -111,25 +111,27 @@ impl<'a> Graph<'a> {
         self.layout.locate(id).0
     }
 
-    /// Starts loading a node that will be pinned soon.
+    /// The node's page, and the bytes of it that the node uses.
+    #[inline]
+    fn extent(&self, id: NodeId) -> (Block, std::ops::Range<usize>) {
+        let (block, bytes) = self.layout.locate(id);
+        (block, bytes.start..bytes.end.min(bytes.start + self.layout.record().end))
+    }
+
+    /// Starts loading a node.
     #[inline]
     pub fn foresee(&self, id: NodeId) {
-        let (block, bytes) = self.layout.locate(id);
-        self.store.foresee(block, bytes.start..bytes.end.min(bytes.start + FORESEEN_BYTES));
-    }
-
-    /// Starts loading a node, for [`Graph::read_pinned`].
-    #[inline]
-    pub fn pin(&self, id: NodeId) -> Pin<'a> {
-        let (block, bytes) = self.layout.locate(id);
-        let pin = self.store.pin(block);
-        pin.prefetch(bytes.start..bytes.end.min(bytes.start + self.layout.record().end));
-        pin
+        let (block, bytes) = self.extent(id);
+        let most = if self.layout.is_coded() { BODY_BYTES } else { FORESEEN_BYTES };
+        self.store.foresee(block, bytes.start..bytes.end.min(bytes.start + most));
     }
 
     #[inline]
-    pub fn read_pinned<T>(&self, id: NodeId, pin: Pin, read: impl FnOnce(Node) -> Result<T>) -> Result<T> {
+    pub fn read<T>(&self, id: NodeId, read: impl FnOnce(Node) -> Result<T>) -> Result<T> {
         let (layout, (block, bytes)) = (&self.layout, self.layout.locate(id));
+        let pin = self.store.pin(block);
+        // The store may not have known where the page was.
+        pin.prefetch(self.extent(id).1);
         if layout.span == 1 {
             return pin.read(NODES_TAG, |page| read(Node { layout, bytes: &page.body[bytes] }));
         }
@@ -141,10 +143,6 @@ impl<'a> Graph<'a> {
             })?;
         }
         read(Node { layout, bytes: &bytes })
-    }
-
-    pub fn read<T>(&self, id: NodeId, read: impl FnOnce(Node) -> Result<T>) -> Result<T> {
-        self.read_pinned(id, self.pin(id), read)
     }
 
     /// Every page of the file that may hold nodes.
@@ -159,6 +157,7 @@ impl<'a> Graph<'a> {
         mut visit: impl FnMut(NodeId, Node) -> Result<()>,
     ) -> Result<bool> {
         let layout = &self.layout;
+        self.store.foresee(block.saturating_add(1), 0..0);
         let read = self.store.read(block, NODES_TAG, |page| {
             let mut slots = layout.ids(block).zip(page.body.chunks_exact(layout.slot_bytes));
             if layout.span > 1 {

@@ -10,7 +10,6 @@ use super::node::{NO_NODE, Node, NodeId, state};
 use super::sets::Visited;
 use crate::Result;
 use crate::query::{Query, Scored};
-use crate::store::Pin;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use vector_ann_kernels::edges::{self, Residual};
@@ -19,7 +18,7 @@ use vector_ann_kernels::set_bits;
 
 /// Decides how far a walk goes, and keeps what it finds.
 pub trait Guide {
-    /// Whether to fetch the second-best node while the best is being read.
+    /// Whether to load the second-best node while the best is being read.
     const LOOKS_AHEAD: bool = true;
     /// Whether the best estimate left is worth reading, after `steps` nodes.
     fn wants(&mut self, estimate: f32, steps: usize) -> bool;
@@ -85,7 +84,7 @@ impl Walk {
     }
 
     #[inline]
-    fn take<'a>(&mut self, graph: &Graph<'a>, guide: &mut impl Guide) -> Result<Option<(NodeId, Pin<'a>)>> {
+    fn take(&mut self, graph: &Graph, guide: &mut impl Guide) -> Result<Option<NodeId>> {
         let id = loop {
             if let Some(id) = self.opened.pop() {
                 break id;
@@ -105,6 +104,7 @@ impl Walk {
             {
                 let id = self.targets.as_flattened()[at];
                 if id != NO_NODE && self.visited.insert(id)? {
+                    graph.foresee(id);
                     break id;
                 }
             } else {
@@ -112,7 +112,7 @@ impl Walk {
             }
         };
         self.steps += 1;
-        Ok(Some((id, graph.pin(id))))
+        Ok(Some(id))
     }
 
     fn open(&mut self, graph: &Graph, links: [NodeId; GROUP]) -> Result<()> {
@@ -135,11 +135,11 @@ impl Walk {
                 None => self.take(graph, guide)?,
                 ahead => ahead,
             };
-            let Some((id, pin)) = next else { return Ok(()) };
+            let Some(id) = next else { return Ok(()) };
             if G::LOOKS_AHEAD && has_arrived {
                 ahead = self.take(graph, guide)?;
             }
-            graph.read_pinned(id, pin, |node| {
+            graph.read(id, |node| {
                 let head = node.head();
                 // The slot may have been freed, and used again, since the edge to it was read.
                 if !matches!(head.state, state::LIVE | state::DOOMED) || head.level < self.level {
