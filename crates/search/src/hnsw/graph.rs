@@ -14,6 +14,7 @@ const NODES_TAG: u32 = fixed::tag(0x100);
 const TAILS_TAG: u32 = fixed::tag(0x101);
 const ROOT_TAG: u32 = fixed::tag(fixed::ROOT);
 /// The word of a page's `Page::extra` that tells how many free slots it brought to the free list.
+/// It is zero just when the page is not on the list.
 const OFFERED: usize = 0;
 /// Any more of each of a node's neighbours would only queue up for memory.
 const FORESEEN_BYTES: usize = 512;
