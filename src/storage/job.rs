@@ -121,6 +121,7 @@ impl Host for Backend {
 
     fn wake_helpers(&self) -> bool {
         if !self.waiting.borrow().is_empty() && self.began.elapsed() > WORTH_THREADS {
+            Reserve::release_threads_share();
             let _blocked = BlockedSignals::new();
             // Threads that cannot be started are done without.
             let started = self

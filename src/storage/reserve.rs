@@ -47,9 +47,12 @@ impl Reserve {
             return Err(Error::OutOfMemory).or_raise(None);
         }
         *reserve = (start as usize, bytes);
-        drop(reserve);
-        give_back(|_| threads * THREAD_BYTES);
         Some(Reserve(()))
+    }
+
+    /// For just before the job's threads start.
+    pub fn release_threads_share() {
+        give_back(|left| left.saturating_sub(RESERVE_BYTES));
     }
 
     #[inline]
