@@ -86,7 +86,7 @@ class Cluster:
             command, input=stdin, capture_output=True, text=True, cwd=self.folder, **self._account
         )
         if done.returncode:
-            raise RuntimeError(f"{program} failed:\n{done.stderr}")
+            raise RuntimeError(f"{program} failed:\n{done.stderr or done.stdout}")
         return done.stdout
 
     def start(self) -> None:

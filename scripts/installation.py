@@ -13,7 +13,7 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-PROGRAMS = ("pg_*", "postgres", "initdb", "psql", "createdb", "dropdb", "pgbench")
+PROGRAMS = ("pg_*", "postgres", "initdb", "psql", "createdb", "dropdb", "vacuumdb", "pgbench")
 
 
 @dataclass(frozen=True)
