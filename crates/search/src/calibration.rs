@@ -90,7 +90,7 @@ impl Trial {
                 .map(|row| Query::of_row(codec.space(), codec.metric, origin.as_deref(), row))
                 .collect(),
             everyone: (0..sample.len() as u32).collect(),
-            nearest: Shortlists::new(DEPTH, sample.iter().map(|_| f32::INFINITY)),
+            nearest: Shortlists::new(DEPTH, 0, sample.iter().map(|_| f32::INFINITY)),
             sample,
             space: codec.space(),
             is_product: codec.metric == Metric::Ip,

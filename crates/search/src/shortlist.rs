@@ -34,6 +34,7 @@ struct Shortlist {
 
 pub struct Shortlists {
     depth: usize,
+    most_entries: usize,
     lists: Vec<Mutex<Shortlist>>,
     /// Each list's highest ceiling, which can be read without its lock.
     limits: Vec<AtomicU32>,
@@ -45,14 +46,22 @@ impl Shortlists {
     }
 
     /// One list for each of `limits`: no row that scores more than its query's limit is of use.
-    pub fn new(depth: usize, limits: impl Iterator<Item = f32>) -> Shortlists {
+    /// Together they keep to `memory`, or to [`Shortlists::bytes_per_query`] if that is more.
+    pub fn new(depth: usize, memory: usize, limits: impl Iterator<Item = f32>) -> Shortlists {
         let limits: Vec<_> = limits.map(|limit| AtomicU32::new(limit.to_bits())).collect();
-        Shortlists { depth, lists: limits.iter().map(|_| Mutex::default()).collect(), limits }
+        let most_entries =
+            (memory / limits.len().max(1)).max(Shortlists::bytes_per_query(depth)) / size_of::<Entry>();
+        Shortlists { depth, most_entries, lists: limits.iter().map(|_| Mutex::default()).collect(), limits }
     }
 
     #[inline]
     pub fn limit(&self, query: usize) -> f32 {
         f32::from_bits(self.limits[query].load(Ordering::Relaxed))
+    }
+
+    /// Whether more rows were too close to tell apart than there was room for. The list is then empty.
+    pub fn overflowed(&self, query: usize) -> bool {
+        self.limit(query) == f32::NEG_INFINITY
     }
 
     /// Returns the query's new limit.
@@ -64,6 +73,7 @@ impl Shortlists {
         }
         let Shortlist { ceilings, entries } =
             &mut *self.lists[query].lock().unwrap_or_else(PoisonError::into_inner);
+        limit = self.limit(query);
         let ceiling = Scored::new(entry.most, ());
         if ceilings.len() < self.depth {
             ceilings.try_reserve(self.depth.min(64))?;
@@ -77,6 +87,11 @@ impl Shortlists {
         }
         if entries.len() == entries.capacity() {
             entries.retain(|entry| entry.least <= limit);
+            if 2 * entries.len() > self.most_entries {
+                *entries = Vec::new();
+                self.limits[query].store(f32::NEG_INFINITY.to_bits(), Ordering::Relaxed);
+                return Ok(f32::NEG_INFINITY);
+            }
             entries.try_reserve_exact(entries.len().max(2 * self.depth.min(128) + 8))?;
         }
         entries.push(entry);
@@ -138,8 +153,10 @@ impl Targets {
         limit: impl Fn(usize) -> f32,
         mut hit: impl FnMut(usize, usize, Entry) -> Result<f32>,
     ) -> Result<()> {
-        let widen =
-            |query: &Query, limit| query.gauge.bounds(limit, self.worst, caution).1 - query.gauge.own_term();
+        let widen = |query: &Query, limit: f32| match limit {
+            f32::NEG_INFINITY => limit,
+            _ => query.gauge.bounds(limit, self.worst, caution).1 - query.gauge.own_term(),
+        };
         let probe =
             |at: &u32| queries[*at as usize].probe(widen(&queries[*at as usize], limit(*at as usize)));
         let mut probes: Vec<_> = chosen.iter().map(probe).collect();

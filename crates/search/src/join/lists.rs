@@ -88,6 +88,7 @@ fn verify(
         let within =
             |row: &&Found| coded.queries[at].gauge.score(row.distance).next_down() <= shortlists.limit(at);
         let is_settled = match missing[at] {
+            _ if shortlists.overflowed(at) => false,
             0 => found.len() >= settings.k || settings.max_distance < f64::INFINITY,
             _ if settings.uses_product_codes() => found.len() >= settings.k,
             _ => found.iter().filter(within).count() >= settings.k,

@@ -68,7 +68,7 @@ impl<'a> Rounds<'a> {
             settings,
             job,
             scorer: settings.uses_product_codes().then(scorer).transpose()?,
-            shortlists: empty_shortlists(depth, queries, settings),
+            shortlists: empty_shortlists(depth, queries, settings, job),
             taken: Choices::none(queries.len()),
             targets: selection.map_or(total(&sizes), |selection| selection.len() as f64),
             reader: Reader { store, codec, counts: vec![None; sizes.len()], directory, selection },
@@ -203,7 +203,7 @@ impl<'a> Rounds<'a> {
         }
         let mut sample = fastrand::Rng::with_seed(0).choose_multiple(0..queries.len() as u32, size);
         sample.sort_unstable();
-        let truth = empty_shortlists(k, queries, self.settings);
+        let truth = empty_shortlists(k, queries, self.settings, self.job);
         let choices = Choices::none(queries.len()).extend(
             &self.router,
             queries,
@@ -240,6 +240,10 @@ fn total(sizes: &[u32]) -> f64 {
     sizes.iter().map(|size| *size as f64).sum()
 }
 
-fn empty_shortlists(depth: usize, queries: &[Query], settings: &Settings) -> Shortlists {
-    Shortlists::new(depth, queries.iter().map(|query| query.gauge.score(settings.max_distance)))
+fn empty_shortlists(depth: usize, queries: &[Query], settings: &Settings, job: &Job) -> Shortlists {
+    Shortlists::new(
+        depth,
+        job.memory / 4,
+        queries.iter().map(|query| query.gauge.score(settings.max_distance)),
+    )
 }

@@ -205,11 +205,32 @@ fn little_memory_means_batches_and_the_same_recall() {
 }
 
 #[test]
+fn thousands_of_equal_targets_overflow_no_shortlist_unnoticed() {
+    let (mut rows, mut queries) = (cloud(15, 9000, 16), cloud(16, 700, 16));
+    let copied = rows[0].clone();
+    rows[..5000].fill(copied.clone());
+    queries[..350]
+        .iter_mut()
+        .for_each(|query| query.iter_mut().zip(&copied).for_each(|(at, near)| *at = near + *at / 99.0));
+    let table = Table::new(MethodId::Ivfpq, Metric::L2, rows);
+    for max_distance in [f64::INFINITY, 9.0] {
+        let settings =
+            Settings { max_distance, method: JoinMethod::PqVerify, ..Settings::new(Metric::L2, 5, 0.95) };
+        let (recall, report) = Case { memory: 16 << 20, ..Case::new(&table, &queries) }.run(settings);
+        assert!(recall >= 0.93 && report.verified < 700 * 1000, "{recall}, {report:?}");
+    }
+}
+
+#[test]
 fn l1_and_a_maximum_distance() {
     let (table, queries) = (Table::new(MethodId::Ivfpq, Metric::L2, cloud(12, 9000, 16)), cloud(13, 700, 16));
     let near = Settings { max_distance: 1.3, ..Settings::new(Metric::L2, 20, 0.95) };
     assert!(Case::new(&table, &queries).run(near).0 >= 0.93);
     assert_eq!(Case::new(&table, &queries).run(Settings { recall: 1.0, ..near }).0, 1.0);
     let table = Table { metric: Metric::L1, ..Table::new(MethodId::Ivfpq, Metric::L2, cloud(14, 900, 16)) };
-    Case::new(&table, &queries).expect(Settings::new(Metric::L1, 5, 0.5), 1.0, "all pairs");
+    Case { indexed: false, ..Case::new(&table, &queries) }.expect(
+        Settings::new(Metric::L1, 5, 0.5),
+        1.0,
+        "all pairs",
+    );
 }
