@@ -8,7 +8,7 @@ import pytest
 from workload import METHODS, PAGE, amount, create_items, define_spot, faults, file_of, one
 
 # Offsets in a page: see docs/guarantees.md.
-TAG, NEXT, EXTRA = 24, 32, 36
+TAG, NEXT, EXTRA, BODY = 24, 32, 36, 64
 
 
 def word(page, offset, value):
@@ -46,6 +46,8 @@ DAMAGES = {
     "more pages than the file has": word(1, EXTRA, 4_000_000_000),
     "": cut_short,
 }
+# Only the check is sure to notice these.
+QUIET_DAMAGES = {"its metric": word(0, BODY + 4, 4)}
 OPERATIONS = [
     "SELECT id FROM {0} ORDER BY spot(id) <-> spot(-1) LIMIT 10",
     "SELECT id FROM {0} ORDER BY spot(id) <-> spot(-1) NULLS FIRST LIMIT 2000",
@@ -91,13 +93,13 @@ def errors_of(db, table):
 
 def test_damage_is_found_reported_and_cured(own_cluster):
     scrambles = {seed: scramble(seed) for seed in range(amount(2, 300))}
-    db, tables = damaged_tables(own_cluster, DAMAGES | scrambles)
+    db, tables = damaged_tables(own_cluster, DAMAGES | QUIET_DAMAGES | scrambles)
     with db:
         for _, name, table in tables:
             found, errors = faults(db, f"{table}_index"), list(errors_of(db, table))
-            if name in DAMAGES:
+            if name not in scrambles:
                 assert any(name in fault[2] for fault in found), (table, found)
-                assert errors, table
+                assert errors or name in QUIET_DAMAGES, table
             for error in errors:
                 # As with a btree, a row pointer past the table's end is the table's to refuse.
                 is_stray = any("outside the table" in fault[2] for fault in found)

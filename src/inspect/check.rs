@@ -47,6 +47,9 @@ unsafe fn find_faults(relation: IndexRelation, table: pg_sys::Relation) -> BTree
         // own is older than the index.
         let snapshot = pg_sys::RegisterSnapshot(pg_sys::GetLatestSnapshot());
         let index = Index::open(store).ok();
+        if index.as_ref().is_some_and(|index| index.metric() != relation.distance().metric) {
+            faults.insert(Fault::Page(0, "its metric is not that of the operator class"));
+        }
         while let Some((index, page)) = index.as_ref().zip(first) {
             let entries = match Entries::read(index, page, (pg_sys::maintenance_work_mem as usize) << 10) {
                 Ok(entries) => entries,
