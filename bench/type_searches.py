@@ -96,7 +96,8 @@ def search(db: Connection, case: Case, truth: list[set[int]]) -> Iterator[Figure
     yield Figure("default settings, searches/s", untuned.speed, rate=True)
     curve = sweep(EF_SEARCH if case.method == "hnsw" else PROBES, point, max(RECALLS))
     for target in RECALLS:
-        yield Figure(f"searches/s, recall {target}", speed_at(curve, target), rate=True)
+        speed = max(speed_at(points, target) or 0 for points in (curve, [untuned]))
+        yield Figure(f"searches/s, recall {target}", speed or None, rate=True)
 
 
 def main() -> None:

@@ -193,3 +193,13 @@ def test_a_build_in_little_memory_survives_a_crash(own_cluster):
         assert_whole(db)
         db.execute("SET enable_seqscan = off")
         assert recall(db, list(texts(13, 40))) >= 0.92
+
+
+def test_a_graph_that_cannot_reach_the_recall_leaves_it_to_the_sweep(db):
+    """Linked by angle, it has no way to the long vectors that have the highest products."""
+    create(db, "sparsevec")
+    db.execute("CREATE INDEX t_v ON t USING hnsw (v sparsevec_ip_ops)")
+    points = np.random.default_rng(0).random((2, 10_030, 3)).prod(axis=0)
+    values = [f"{{1:{x},2:{y},3:{z}}}/3" for x, y, z in points]
+    load(db, values[30:])
+    assert recall(db, values[:30], "<#>", k=20) >= 0.95

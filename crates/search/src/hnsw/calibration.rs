@@ -2,7 +2,7 @@
 
 use super::graph::{Graph, Root};
 use super::node::{Node, NodeId, pointing_at};
-use super::search::{Horizon, most_steps, reach};
+use super::search::{HIGHEST_TOLL, Horizon, most_steps, reach};
 use super::walk::{Guide, Walk};
 use crate::Result;
 use crate::calibration::{RANKS, Tolls, Trial};
@@ -129,10 +129,16 @@ pub fn calibrate(graph: &Graph, codec: &Codec, job: &Job) -> Result<()> {
             let mut walk = Walk::from_top(graph, &root, 0)?;
             walk.avoid(query.row().tid.0 as NodeId)?;
             walk.run(graph, query, &mut examiner)?;
-            // A real search would have turned to the sweep by now, which finds everything.
-            let penalty = if walk.steps >= most_steps || walk.is_exhausted() { 1.0 } else { 2.0 };
+            let gave_up = walk.steps >= most_steps || walk.is_exhausted();
             for (all, mut search) in tolls.iter_mut().zip(examiner.searches) {
-                search.tolls.resize(search.wanted, penalty * search.paid);
+                let unfound = match (gave_up, graph.layout.is_coded()) {
+                    (false, _) => 2.0 * search.paid,
+                    // A real search would have turned to the sweep by now, which finds everything.
+                    (true, true) => search.paid,
+                    // Such a walk costs half a sweep, and a graph that has grown would stop just short of it.
+                    (true, false) => HIGHEST_TOLL,
+                };
+                search.tolls.resize(search.wanted, unfound);
                 all.extend(search.tolls);
             }
         }

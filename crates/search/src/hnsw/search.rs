@@ -22,6 +22,10 @@ const MISS_SHARE: f32 = 0.9;
 /// Under a radius, a search first looks for this many rows.
 const FIRST_RANK: usize = 16;
 
+pub const HIGHEST_TOLL: f32 = 1e30;
+/// No walk would stop within such a budget: the graph cannot reach the recall, and the sweep has to.
+const HOPELESS_BUDGET: f32 = 1e9;
+
 const AT_HORIZON: f32 = 1.0;
 /// Only a search for more rows may stop short of the horizon,
 const FEW_ROWS: usize = 32;
@@ -82,7 +86,7 @@ impl Horizon {
             return if horizon.is_finite() { toll_within(steps as f32 / self.rank as f32) } else { 0.0 };
         }
         let lead = (estimate - horizon) / (horizon - zero).abs();
-        (AT_HORIZON + 100.0 * lead * (steps as f32 / self.rank as f32).sqrt()).min(1e30)
+        (AT_HORIZON + 100.0 * lead * (steps as f32 / self.rank as f32).sqrt()).min(HIGHEST_TOLL)
     }
 }
 
@@ -197,13 +201,15 @@ impl Search {
                 (rank.saturating_add(list.saturating_sub(k)), budget)
             }
         };
-        if rank < self.finds.most_steps {
+        let is_hopeless =
+            rank >= self.finds.most_steps || budget > HOPELESS_BUDGET && !self.layout.is_coded();
+        if !is_hopeless {
             self.finds.budget = if rank > FEW_ROWS { budget } else { budget.max(AT_HORIZON) };
             self.finds.horizon.widen(rank)?;
             let mut seeker = Seeker { finds: &mut self.finds, query, zero: query.gauge.score(0.0) };
             self.walk.run(graph, query, &mut seeker)?;
         }
-        self.gave_up = rank.max(self.walk.steps) >= self.finds.most_steps || self.walk.is_exhausted();
+        self.gave_up = is_hopeless || self.walk.steps >= self.finds.most_steps || self.walk.is_exhausted();
         Ok(())
     }
 }
