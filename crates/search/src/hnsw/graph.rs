@@ -49,6 +49,7 @@ impl Root {
     pub fn read(store: &dyn Store) -> Result<Root> {
         let root = store.read(fixed::ROOT, ROOT_TAG, |page| Ok(Root::read_from_bytes(page.bytes()).ok()))?;
         root.filter(|root| M.contains(&root.m) && EF_CONSTRUCTION.contains(&root.ef_construction))
+            .filter(|root| root.has_doomed <= 1)
             .ok_or(Error::Damaged(fixed::ROOT, "it does not describe a graph"))
     }
 

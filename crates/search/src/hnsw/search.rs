@@ -210,6 +210,8 @@ impl Search {
             self.walk.run(graph, query, &mut seeker)?;
         }
         self.gave_up = is_hopeless || self.walk.steps >= self.finds.most_steps || self.walk.is_exhausted();
+        // Only damaged tolls stop a walk that has yet to find `rank` nodes.
+        self.gave_up |= self.finds.horizon.score() == f32::INFINITY;
         Ok(())
     }
 }

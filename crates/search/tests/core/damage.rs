@@ -135,6 +135,17 @@ fn a_blank_page_never_shortens_an_exact_answer() {
 }
 
 #[test]
+fn a_root_that_ends_in_nonsense_never_shortens_an_answer() {
+    let (table, query) = (lived_in(MethodId::Hnsw, Metric::L2, 2400, 16), &cloud(3, 1, 16)[0]);
+    for start in (0..240).step_by(4) {
+        let (damaged, mut root) = (table.on(table.store.fork()), page_of(&*table.store, fixed::ROOT));
+        root.body[start..].fill(0xff);
+        damaged.store.put(fixed::ROOT, &root);
+        assert!(search(&damaged, query, 10, DEFAULT).map_or(true, |found| found.len() == 10), "from {start}");
+    }
+}
+
+#[test]
 fn the_check_names_each_wrong_row() {
     for method in METHODS {
         let mut table = lived_in(method, Metric::L2, 2400, 16);
