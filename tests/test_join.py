@@ -85,6 +85,12 @@ def test_each_metric_reaches_the_recall_and_can_be_exact(db, metric, where):
         (f"{ITEMS} WHERE tenant = 99", "items_l2"),
         (f"{ITEMS} WHERE tenant = 1 UNION ALL {USERS} WHERE id > 500", "items_l2"),
         ("SELECT id, v + v FROM items WHERE tenant = 1", None),
+        ("SELECT id, s.v FROM items i, LATERAL (SELECT i.v OFFSET 0) s WHERE id < 900", None),
+        (
+            "SELECT id, embedding FROM some_items s JOIN generate_series(1, 900) id USING (id)"
+            " WHERE to_jsonb(s) - 'id' - 'embedding' = '{}'",
+            None,
+        ),
         ("SELECT DISTINCT id, v FROM items WHERE id < 2500", None),
     ],
 )

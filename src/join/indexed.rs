@@ -2,7 +2,7 @@
 
 use super::select::{Select, columns};
 use crate::index::IndexRelation;
-use crate::nodes::{cells, copy, downcast, items, list_of, uncast};
+use crate::nodes::{cells, contains, copy, downcast, items, list_of, uncast};
 use crate::storage::Heap;
 use pgrx::pg_sys::{self, Node, Query, TargetEntry};
 use std::ptr::null_mut;
@@ -57,7 +57,11 @@ unsafe fn trace(query: *mut Query, vector: *mut Node, metric: Metric) -> Option<
             || [query.groupClause, query.groupingSets, query.distinctClause]
                 .iter()
                 .any(|clause| !clause.is_null());
+        let has_var = |tree: *mut Node, test: &dyn Fn(&pg_sys::Var) -> bool| {
+            contains(tree, &|node| downcast::<pg_sys::Var>(node).is_some_and(|var| test(var)))
+        };
         if merges_rows
+            || has_var(vector, &|var| var.varlevelsup > 0)
             || !query.havingQual.is_null()
             || query.hasWindowFuncs && pg_sys::contain_windowfuncs(vector)
         {
@@ -84,6 +88,11 @@ unsafe fn trace(query: *mut Query, vector: *mut Node, metric: Metric) -> Option<
                 )
             }
             pg_sys::RTEKind::RTE_SUBQUERY if uncast(vector) == (&raw mut *var).cast() && var.varattno > 0 => {
+                // One more column would change the subquery's whole row.
+                if has_var((&raw mut *query).cast(), &|other| other.varattno == 0 && other.varno == var.varno)
+                {
+                    return None;
+                }
                 let inner = &mut *entry.subquery;
                 let outputs = columns(inner);
                 let (pointer, indexed) =
