@@ -261,6 +261,24 @@ def test_privileges_and_row_security(db, table):
         db.execute(each_user("t.tenant = q.tenant", table=table))
 
 
+@pytest.mark.parametrize(
+    "join",
+    [
+        "LATERAL (SELECT v FROM items WHERE q.fits ORDER BY v <-> {0} LIMIT 2) t ON true",
+        "items t ON q.fits AND t.v <-> {0} < 5",
+    ],
+)
+@pytest.mark.parametrize("vector", ["q.v", "q.written::vector"])
+def test_a_condition_on_the_outer_row_keeps_a_bad_vector_out(db, join, vector):
+    db.execute("""
+        CREATE TABLE uneven AS
+            SELECT id, true AS fits, v::vector, v::text AS written FROM users
+            UNION ALL SELECT -1, false, '[1,2]', 'none';
+        ANALYZE uneven""")
+    query = f"SELECT q.id, count(t.v) FROM uneven q LEFT JOIN {join.format(vector)} GROUP BY 1"
+    assert sorted(db.execute(query)) == sorted(ordinary(db, query))
+
+
 def test_dimensions_may_differ_between_groups_but_not_within(db):
     db.execute("""
         CREATE TABLE mixed AS

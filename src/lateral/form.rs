@@ -275,20 +275,14 @@ impl Form {
             let (gates, conditions): (Vec<_>, Vec<_>) = items::<RestrictInfo>((*table).baserestrictinfo)
                 .filter(|condition| scope.uses_outer((**condition).clause.cast()))
                 .partition(|condition| (**condition).pseudoconstant);
-            // A batch computes its vectors before a condition on the outer row alone can guard against errors.
-            let is_guarded = |form: &Form| {
-                let is_column = |value: *mut Node| (*uncast(value)).type_ == NodeTag::T_Var;
-                let hashed = |hash: &*mut Node| items((*hash.cast::<pg_sys::FuncExpr>()).args);
-                !gates.is_empty()
-                    && !form.outer[1..].iter().flat_map(hashed).chain([form.outer[0]]).all(is_column)
-            };
             if contains(written, &nests) || scope.uses_outer(rows) {
                 return None;
             }
             let mut form = scope.form(measure, &conditions)?;
             (form.expressions.call, form.expressions.rows, form.ties) = (measure.call, rows, shape.ties);
             (form.nan_first, form.nulls_first) = (descends, nulls_first);
-            (form.matching_share >= LEAST_MATCHING_SHARE && !is_guarded(&form)).then_some(form)
+            (form.matching_share >= LEAST_MATCHING_SHARE && (gates.is_empty() || form.cannot_fail()))
+                .then_some(form)
         }
     }
 
@@ -312,7 +306,29 @@ impl Form {
             };
             let conditions = || items::<RestrictInfo>((*sides.extra).restrictlist).filter(decides);
             let (_, measure) = conditions().find_map(|condition| scope.threshold(condition))?;
-            scope.form(measure, &conditions().collect::<Vec<_>>())
+            let has_gate = conditions()
+                .any(|condition| !contains((*condition).clause.cast(), &|node| scope.is_own_column(node)));
+            scope
+                .form(measure, &conditions().collect::<Vec<_>>())
+                .filter(|form| !has_gate || form.cannot_fail())
+        }
+    }
+
+    /// Whether any outer row can be joined without an error. A batch computes and compares its vectors
+    /// before a gate, which is a condition on the outer row alone, can keep a bad one out.
+    unsafe fn cannot_fail(&self) -> bool {
+        // SAFETY: they are expressions, and a hash is a function's call.
+        unsafe {
+            let is_column = |value: *mut Node| (*uncast(value)).type_ == NodeTag::T_Var;
+            let hashed = |hash: &*mut Node| items((*hash.cast::<pg_sys::FuncExpr>()).args);
+            let [own, other] = [self.expressions.column, uncast(self.outer[0])].map(|vector| {
+                let mut dimensions = pg_sys::exprTypmod(vector);
+                pg_sys::getBaseTypeAndTypmod(pg_sys::exprType(vector), &mut dimensions);
+                dimensions
+            });
+            own > 0
+                && own == other
+                && self.outer[1..].iter().flat_map(hashed).chain([self.outer[0]]).all(is_column)
         }
     }
 }
