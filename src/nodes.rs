@@ -19,7 +19,8 @@ macro_rules! tagged {
 tagged! {
     BitmapHeapPath T_BitmapHeapPath, CoerceToDomainValue T_CoerceToDomainValue, Const T_Const,
     CustomPath T_CustomPath, CustomScan T_CustomScan, FuncExpr T_FuncExpr, IndexAmRoutine T_IndexAmRoutine,
-    IndexPath T_IndexPath, LimitPath T_LimitPath, MinMaxExpr T_MinMaxExpr, NullTest T_NullTest, OpExpr T_OpExpr,
+    IndexPath T_IndexPath, LimitPath T_LimitPath, LockRowsPath T_LockRowsPath, MinMaxExpr T_MinMaxExpr,
+    NullTest T_NullTest, OpExpr T_OpExpr,
     Param T_Param, PlaceHolderVar T_PlaceHolderVar, SubqueryScanPath T_SubqueryScanPath,
     AppendState T_AppendState, Query T_Query, RangeTblEntry T_RangeTblEntry,
     RangeTblRef T_RangeTblRef, RelabelType T_RelabelType, SeqScanState T_SeqScanState, SortPath T_SortPath,

@@ -134,6 +134,11 @@ def test_a_form_keeps_its_meaning_at_any_effort(db, method, form):
         "SELECT id FROM {t} ORDER BY v <=> ({q} - {q}), id LIMIT 12",
         "SELECT count(*) FROM {t} WHERE v <-> {q} < 5",
         "SELECT count(*) FROM {t} WHERE tenant = 1",
+        "SELECT (SELECT min(s.v <-> q.v * {q}) FROM {t} s) FROM plain q WHERE id < 20 ORDER BY id",
+        "SELECT id FROM (SELECT * FROM {t} WHERE tenant = 1 ORDER BY tenant, v <-> {q}) s"
+        " ORDER BY tenant, id LIMIT 5",
+        "SELECT row_number() OVER (ORDER BY v <-> {q}) FROM {t} WHERE tenant = 1"
+        " ORDER BY tenant FETCH FIRST 3 ROWS WITH TIES",
         "SELECT DISTINCT v <-> {q} FROM {t} ORDER BY 1 LIMIT 30",
         "SELECT v <-> {q}, rank() OVER (ORDER BY v <-> {q}) FROM {t} ORDER BY 2 DESC LIMIT 40",
         "SELECT v <-> {q}, count(*) OVER () FROM {t} ORDER BY 1 LIMIT 30",
@@ -254,6 +259,25 @@ def test_a_row_lock_sees_a_concurrent_update(db, cluster):
         [(moved,)] = rows(writer, f"SELECT v <-> {QUERIES[8]} FROM parts WHERE id = {nearest}")
         assert locking.result()[-1] == (nearest, moved)
         writer.execute(f"UPDATE parts p SET v = t.v FROM t WHERE p.id = t.id AND t.id = {nearest}")
+
+
+def test_a_cursor_changes_the_row_that_it_is_at(db):
+    search = f"SELECT id FROM t ORDER BY v <-> {QUERIES[8]} LIMIT 4 FOR UPDATE"
+    assert "Vector Search" in plan(db, search)
+    with db.transaction(force_rollback=True):
+        db.execute(f"DECLARE near CURSOR FOR {search}")
+        for _ in range(4):
+            current = rows(db, "FETCH near")
+            assert rows(db, "DELETE FROM t WHERE CURRENT OF near RETURNING id") == current
+
+
+def test_rows_stay_in_order_when_a_threshold_leaves_the_limit_unfilled(db, method):
+    db.execute(f"SET {KNOBS[method]} = 1")
+    for query in QUERIES:
+        search = f"SELECT v <-> {query} FROM t WHERE v <-> {query} <= %s ORDER BY 1 LIMIT 300"
+        [radius] = rows(db, f"SELECT v <-> {query} FROM plain ORDER BY 1 LIMIT 1 OFFSET 250")
+        found = db.execute(search, radius).fetchall()
+        assert found and found == sorted(found)
 
 
 def test_a_query_of_other_dimensions_is_refused(db):

@@ -38,7 +38,13 @@ pub unsafe fn add(root: &mut PlannerInfo, output: &RelOptInfo) {
             let sorted = pg_sys::create_sort_path(root, rel, taken.cast(), keys, -1.0);
             ((*taken).path.pathtarget, (*sorted).path.pathtarget) =
                 ((**input).pathtarget, (**input).pathtarget);
+            let locks = downcast::<pg_sys::LockRowsPath>(*input).filter(|_| root.parent_root.is_null());
             *input = sorted.cast();
+            // WHERE CURRENT OF takes a cursor's row to be the one locked last, so each is locked again as it leaves.
+            if let Some(locks) = locks {
+                *input =
+                    pg_sys::create_lockrows_path(root, rel, *input, locks.rowMarks, locks.epqParam).cast();
+            }
         }
     }
 }

@@ -40,6 +40,10 @@ impl Shape {
                 return None;
             }
             let with_ties = limited.limitOption == pg_sys::LimitOption::LIMIT_OPTION_WITH_TIES;
+            // Under a constant sort key, every row ties.
+            if with_ties && root.sort_pathkeys.is_null() {
+                return None;
+            }
             let keys =
                 [root.query_pathkeys, root.sort_pathkeys, limited.sortClause].map(|keys| cells(keys).len());
             if query.hasWindowFuncs {
@@ -62,7 +66,18 @@ unsafe fn reads_every_row(root: &PlannerInfo) -> bool {
     // SAFETY: every planner has its query.
     let query = unsafe { &*root.parse };
     let groupings = [query.groupClause, query.groupingSets, query.distinctClause];
-    query.hasAggs || root.hasHavingQual || groupings.iter().any(|clause| !clause.is_null())
+    query.hasAggs
+        || is_for_min_or_max(root)
+        || root.hasHavingQual
+        || groupings.iter().any(|clause| !clause.is_null())
+}
+
+/// PostgreSQL tries these aggregates as ORDER BY with LIMIT 1. No other subquery is planned after its
+/// parent's aggregates have been listed and before its parent's tables have.
+fn is_for_min_or_max(root: &PlannerInfo) -> bool {
+    // SAFETY: a parent outlasts the planning of its subqueries.
+    unsafe { root.parent_root.as_ref() }
+        .is_some_and(|parent| !parent.agginfos.is_null() && parent.simple_rel_array.is_null())
 }
 
 /// Whether each row that the query's one scan returns becomes one row of its result.
@@ -88,7 +103,9 @@ unsafe fn limited_query<'a>(root: &PlannerInfo) -> Option<&'a pg_sys::Query> {
         let is_inner_order = |key: *mut pg_sys::SortGroupClause| {
             let own = items::<pg_sys::SortGroupClause>(query.sortClause).next()?;
             let column = downcast::<pg_sys::Var>(pg_sys::get_sortgroupclause_expr(key, outer.targetList))?;
-            let is_same = column.varattno == (*pg_sys::get_sortgroupclause_tle(own, query.targetList)).resno;
+            // A key that the filter makes constant is dropped, and the distance may then come first.
+            let is_same = column.varattno == (*pg_sys::get_sortgroupclause_tle(own, query.targetList)).resno
+                && cells(root.sort_pathkeys).len() == cells(query.sortClause).len();
             Some(is_same && ((*key).sortop, (*key).nulls_first) == ((*own).sortop, (*own).nulls_first))
         };
         let takes_them = entry.rtekind == pg_sys::RTEKind::RTE_SUBQUERY

@@ -250,16 +250,24 @@ impl Search {
             fallback: (fallback + 100_000.0, is_favoured),
         };
         let ranker = self.ranker.as_mut().expect("the ranker's part comes with a ranker");
-        match ranker.next_batch(sources.index, &mut checker)? {
-            Err(Halt) => self.move_on(sources)?,
-            Ok(batch) if batch.is_empty() => drop(self.parts.pop()),
-            Ok(batch) => {
-                let hit =
-                    |row: Found| Hit { tid: row.tid, distance: self.vector.as_ref().map(|_| row.distance) };
-                self.ready.try_reserve(batch.len())?;
-                self.ready.extend(batch.into_iter().rev().map(hit));
+        // A radius can cut a batch short, and the next may find nearer rows. Only a stream is sorted later.
+        let least = if sources.spec.is_bounded { self.request.k } else { 1 };
+        let mut found = Vec::new();
+        while found.len() < least {
+            let Ok(batch) = ranker.next_batch(sources.index, &mut checker)? else {
+                return self.move_on(sources);
+            };
+            if batch.is_empty() {
+                self.parts.pop();
+                break;
             }
+            found.try_reserve(batch.len())?;
+            found.extend(batch);
         }
+        found.sort_unstable();
+        let hit = |row: Found| Hit { tid: row.tid, distance: self.vector.as_ref().map(|_| row.distance) };
+        self.ready.try_reserve(found.len())?;
+        self.ready.extend(found.into_iter().rev().map(hit));
         Ok(())
     }
 }
