@@ -195,8 +195,7 @@ impl Search {
             // The list keeps its lead over the answer, however far a filter makes that reach.
             Effort::Manual(list) => {
                 let (list, k) = (list as usize, self.k.min(rank));
-                let steps_per_row =
-                    (1.5 * list.max(k) as f32 / k as f32).sqrt() + (4 * list) as f32 / rank as f32;
+                let steps_per_row = (list.max(k) as f32 / k as f32).sqrt() + (4 * list) as f32 / rank as f32;
                 let budget = if rank > self.k { toll_within(steps_per_row) } else { AT_HORIZON };
                 (rank.saturating_add(list.saturating_sub(k)), budget)
             }
