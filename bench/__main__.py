@@ -45,6 +45,7 @@ def arguments() -> argparse.Namespace:
     add("--peer", action="append", type=peer_argument, default=[], metavar="NAME=DSN",
         help=f"a database that has this peer, one of {', '.join(PEERS)}; "
         f"the schema {SCHEMA} is made there and dropped")  # fmt: skip
+    add("--no-pgvector", action="store_true", help="leave out the installation's pgvector")
     add("--threads", type=int, default=2, help="for builds, joins and Faiss (default 2)")
     return parser.parse_args()
 
@@ -74,7 +75,7 @@ def compare(data: Dataset, options: argparse.Namespace) -> str:
     with Cluster({"shared_buffers": everything_cached, "max_wal_size": "16GB"}) as cluster:
         ours = cluster.create_database("ours", "vector_ann")
         dsns = dict.fromkeys(options.indexes, ours) | dict(options.peer)
-        if "pgvector" not in dsns and Installation().has_pgvector:
+        if "pgvector" not in dsns and Installation().has_pgvector and not options.no_pgvector:
             dsns["pgvector"] = cluster.create_database("pgvector", "vector")
         runs = {name: measure(name, dsn, data, options) for name, dsn in dsns.items()}
         if "join" in options.parts:
@@ -85,7 +86,7 @@ def compare(data: Dataset, options: argparse.Namespace) -> str:
         versions = "; ".join(describe(dsn) for dsn in dict.fromkeys(dsns.values()))
         with connect(ours) as db:
             simd = value(db, "SELECT vector_ann_simd()")
-    missing = "" if "pgvector" in dsns else " This installation has no pgvector."
+    missing = "" if "pgvector" in dsns else " pgvector was not measured."
     return (
         f"\n## {data.name}: {len(data.base):,} rows, {data.metric}\n\n{table(results, OURS)}\n\n"
         f"In brackets: times better than the best peer. {options.threads} threads, {simd}.\n"

@@ -13,6 +13,8 @@ from bench.sources import Array
 from scripts.cluster import Connection
 
 T = TypeVar("T")
+# A round of a few milliseconds depends on which cores the client and the server happen to have.
+STEADY_SECONDS = 0.4
 
 
 def wire(vector: Array) -> bytes:
@@ -33,13 +35,13 @@ def load(db: Connection, table: str, vectors: Array) -> None:
 
 
 def timed(run: Callable[[], T], rounds: int = 1) -> tuple[float, T]:
-    """The least seconds of some rounds, and the last result."""
-    best = float("inf")
-    for _ in range(rounds):
+    """The least seconds of some rounds, and the last result. Several go on for `STEADY_SECONDS`."""
+    times: list[float] = []
+    while len(times) < rounds or rounds > 1 and sum(times) < STEADY_SECONDS:
         start = time.perf_counter()
         result = run()
-        best = min(best, time.perf_counter() - start)
-    return best, result
+        times.append(time.perf_counter() - start)
+    return min(times), result
 
 
 def run_prepared(

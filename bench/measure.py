@@ -64,6 +64,15 @@ class Trial:
         return [Figure("build, s", seconds), Figure("index size, MB", size / 2**20)]
 
     def search(self) -> Iterator[Figure]:
+        if self.ours:
+            search = (
+                f"SELECT id FROM items ORDER BY v {self.data.operator} $1::vector LIMIT {SEARCH_K}"
+            )
+            speed, found = run_prepared(self.db, search, self.data.queries[:CHECKED_QUERIES])
+            yield Figure("searches/s, nothing set", speed, rate=True)
+            yield Figure(
+                "recall, nothing set", recall(found, self.data.exact(CHECKED_QUERIES, SEARCH_K))
+            )
         curve = self._search_curve(CHECKED_QUERIES, 0.99)
         for target in (0.95, 0.99):
             yield Figure(f"searches/s, recall {target}", speed_at(curve, target), rate=True)
