@@ -71,7 +71,8 @@ def followed(name: str, figures: Iterable[Figure]) -> Iterator[Figure]:
 
 
 def compare(data: Dataset, options: argparse.Namespace) -> str:
-    everything_cached = f"{512 + 3 * data.base.nbytes // 2**20}MB"
+    # PostgreSQL keeps a scanned table only if it takes under a quarter of the buffers.
+    everything_cached = f"{512 + 6 * data.base.nbytes // 2**20}MB"
     with Cluster({"shared_buffers": everything_cached, "max_wal_size": "16GB"}) as cluster:
         ours = cluster.create_database("ours", "vector_ann")
         dsns = dict.fromkeys(options.indexes, ours) | dict(options.peer)
