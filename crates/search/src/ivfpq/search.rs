@@ -21,6 +21,8 @@ use vector_ann_kernels::select::Smallest;
 
 /// Rows are refined this many at a time, so that their waits for memory overlap.
 const REFINE_BATCH: usize = 8;
+/// Takes the place of `LIST_MISS_SHARE` once a filter has turned down most candidates.
+const FILTERED_MISS_SHARE: f32 = 0.45;
 /// How much of the next page of codes is asked for while one is scanned.
 const FORESEEN_BYTES: usize = 2048;
 
@@ -84,7 +86,10 @@ impl Search {
         let affordable = match (self.effort, &self.directory.model.calibration) {
             (Effort::Recall(recall), Some(calibration)) => {
                 if rank > self.budget.1 + self.budget.1 / 4 {
-                    self.budget = (calibration.budget(rank as f32, LIST_MISS_SHARE * (1.0 - recall)), rank);
+                    // A filter may favour rows that lie to one side of the query, in lists that come later.
+                    let share =
+                        if rank > self.k.saturating_mul(3) { FILTERED_MISS_SHARE } else { LIST_MISS_SHARE };
+                    self.budget = (calibration.budget(rank as f32, share * (1.0 - recall)), rank);
                 }
                 stop.toll <= self.budget.0
             }
