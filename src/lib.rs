@@ -10,6 +10,7 @@ mod index;
 mod inspect;
 mod join;
 mod lateral;
+mod node_state;
 mod nodes;
 mod planner;
 mod scan;

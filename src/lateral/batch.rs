@@ -134,7 +134,7 @@ unsafe extern "C-unwind" fn plan(
 
 #[pg_guard]
 unsafe extern "C-unwind" fn create(_plan: *mut pg_sys::CustomScan) -> *mut pg_sys::Node {
-    Node::<State>::create(&METHODS)
+    Node::<State>::create(&METHODS.run)
 }
 
 #[pg_guard]

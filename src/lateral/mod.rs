@@ -20,6 +20,7 @@ mod path;
 mod spec;
 mod targets;
 
+use crate::node_state::Node;
 use crate::settings::ENABLE_KNN_JOIN;
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, JoinType, RelOptInfo};
@@ -36,38 +37,6 @@ struct Methods {
 }
 // SAFETY: it never changes, and its pointers are to statics.
 unsafe impl Sync for Methods {}
-
-/// A node's state as PostgreSQL sees it, and ours.
-#[repr(C)]
-struct Node<T> {
-    base: pg_sys::CustomScanState,
-    state: *mut T,
-}
-
-impl<T> Node<T> {
-    fn create(methods: &'static Methods) -> *mut pg_sys::Node {
-        // SAFETY: zeros are a valid state, which starts with its tag.
-        unsafe {
-            let node = pg_sys::palloc0(size_of::<Node<T>>()).cast::<pg_sys::CustomScanState>();
-            ((*node).ss.ps.type_, (*node).methods) = (pg_sys::NodeTag::T_CustomScanState, &methods.run);
-            node.cast()
-        }
-    }
-
-    /// # Safety
-    /// `node` came from [`Node::create`] for this type.
-    unsafe fn begin(node: *mut pg_sys::CustomScanState, state: T) {
-        // SAFETY: the caller's promise.
-        unsafe { (*node.cast::<Node<T>>()).state = crate::nodes::owned_by_context(state) };
-    }
-
-    /// # Safety
-    /// `node` has been through [`Node::begin`] for this type.
-    unsafe fn state<'a>(node: *mut pg_sys::CustomScanState) -> &'a mut T {
-        // SAFETY: the caller's promise.
-        unsafe { &mut *(*node.cast::<Node<T>>()).state }
-    }
-}
 
 /// A distance's support function loads the library before joins are planned, even in a first query.
 pub fn install() {

@@ -1,8 +1,9 @@
 //! The search's lines in EXPLAIN.
 
 use super::Expressions;
-use super::node::state_of;
+use super::node::State;
 use super::search::{Search, Strategy};
+use crate::node_state::Node;
 use crate::nodes::items;
 use pgrx::{pg_guard, pg_sys};
 use std::ffi::CString;
@@ -48,7 +49,7 @@ pub unsafe extern "C-unwind" fn explain(
     let c_string = |text: &str| CString::new(text).unwrap_or_default();
     // SAFETY: the node is ours and has begun; PostgreSQL copies the texts.
     unsafe {
-        let (state, plan) = (state_of(node), (*node).ss.ps.plan);
+        let (state, plan) = (Node::<State>::state(node), (*node).ss.ps.plan);
         let line = |label: &str, text: &str| {
             pg_sys::ExplainPropertyText(c_string(label).as_ptr(), c_string(text).as_ptr(), out)
         };

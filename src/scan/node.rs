@@ -4,7 +4,8 @@ use super::rows::{Hit, Rows};
 use super::search::{Search, Sources};
 use super::{Expressions, NAME, Spec, explain};
 use crate::index::{IndexRelation, OrRaise};
-use crate::nodes::{in_context, items, list_of, new_node, owned_by_context, replaced};
+use crate::node_state::Node;
+use crate::nodes::{in_context, items, list_of, new_node, replaced};
 use crate::types::Kind;
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, CustomScanState, Datum, ExprState, TupleTableSlot};
@@ -39,12 +40,6 @@ pub fn register() {
     unsafe { pg_sys::RegisterCustomScanMethods(methods()) };
 }
 
-#[repr(C)]
-struct Node {
-    base: CustomScanState,
-    state: *mut State,
-}
-
 pub(super) struct State {
     pub spec: Spec,
     pub relation: IndexRelation,
@@ -60,25 +55,15 @@ pub(super) struct State {
     pub totals: explain::Totals,
 }
 
-/// # Safety
-/// `node` is ours, and has begun.
-pub(super) unsafe fn state_of<'a>(node: *mut CustomScanState) -> &'a mut State {
-    // SAFETY: the caller's promise.
-    unsafe { &mut *(*node.cast::<Node>()).state }
-}
-
 #[pg_guard]
 unsafe extern "C-unwind" fn create(_plan: *mut pg_sys::CustomScan) -> *mut pg_sys::Node {
-    // SAFETY: zeros are a valid state, which starts with its tag.
+    let node = Node::<State>::create(&METHODS.1);
+    #[cfg(not(feature = "pg15"))]
+    // SAFETY: the node starts with a custom scan's state.
     unsafe {
-        let node = pg_sys::palloc0(size_of::<Node>()).cast::<CustomScanState>();
-        ((*node).ss.ps.type_, (*node).methods) = (pg_sys::NodeTag::T_CustomScanState, &METHODS.1);
-        #[cfg(not(feature = "pg15"))]
-        {
-            (*node).slotOps = &raw const pg_sys::TTSOpsBufferHeapTuple;
-        }
-        node.cast()
+        (*node.cast::<CustomScanState>()).slotOps = &raw const pg_sys::TTSOpsBufferHeapTuple;
     }
+    node
 }
 
 #[pg_guard]
@@ -106,7 +91,7 @@ unsafe extern "C-unwind" fn begin(node: *mut CustomScanState, executor: *mut pg_
             items(plan.custom_plans).next().map(|source| pg_sys::ExecInitNode(source, executor, flags));
         (*node).custom_ps = list_of(bitmap);
         let arguments = [expressions.query, expressions.rows, expressions.bound];
-        (*node.cast::<Node>()).state = owned_by_context(State {
+        let state = State {
             spec,
             relation,
             index: None,
@@ -117,7 +102,8 @@ unsafe extern "C-unwind" fn begin(node: *mut CustomScanState, executor: *mut pg_
             bitmap: bitmap.unwrap_or(null_mut()),
             search: None,
             totals: explain::Totals::default(),
-        });
+        };
+        Node::begin(node, state);
     }
 }
 
@@ -218,7 +204,7 @@ unsafe extern "C-unwind" fn next(node: *mut CustomScanState) -> *mut TupleTableS
         // SAFETY: the node is ours, and has begun.
         unsafe {
             let context = &mut *(*scan).ps.ps_ExprContext;
-            let (state, snapshot) = (state_of(scan.cast()), (*(*scan).ps.state).es_snapshot);
+            let (state, snapshot) = (Node::<State>::state(scan.cast()), (*(*scan).ps.state).es_snapshot);
             let Some(Hit { distance, .. }) = state.relation.guard(|| state.advance(snapshot)) else {
                 return null_mut();
             };
@@ -251,7 +237,7 @@ unsafe extern "C-unwind" fn next(node: *mut CustomScanState) -> *mut TupleTableS
 unsafe extern "C-unwind" fn rescan(node: *mut CustomScanState) {
     // SAFETY: the node has begun.
     unsafe {
-        let (state, changed) = (state_of(node), (*node).ss.ps.chgParam);
+        let (state, changed) = (Node::<State>::state(node), (*node).ss.ps.chgParam);
         state.finish_search();
         if !state.bitmap.is_null() {
             if !changed.is_null() {
@@ -270,7 +256,7 @@ unsafe extern "C-unwind" fn rescan(node: *mut CustomScanState) {
 unsafe extern "C-unwind" fn end(node: *mut CustomScanState) {
     // SAFETY: the node has begun, and is not used again.
     unsafe {
-        let state = state_of(node);
+        let state = Node::<State>::state(node);
         state.rows.close();
         pg_sys::ExecEndNode(state.bitmap);
         pg_sys::index_close(state.relation.relation, pg_sys::NoLock as i32);
