@@ -119,10 +119,21 @@ def fashion(work: Path) -> Sets:
     yield "fashion-784", "l2", np.frombuffer(pixels, np.uint8).reshape(-1, 784)
 
 
+def tokens(_work: Path) -> Sets:
+    """A language model scores its tokens by inner product, so their lengths matter."""
+    from huggingface_hub import hf_hub_download
+    from safetensors import safe_open
+
+    file = hf_hub_download("google-bert/bert-base-multilingual-cased", "model.safetensors")
+    with safe_open(file, "numpy") as weights:
+        yield "tokens-768", "ip", weights.get_tensor("bert.embeddings.word_embeddings.weight")
+
+
 SOURCES: dict[str, Callable[[Path], Sets]] = {
     "text-384": text,
     "text-1536": text,
     "words-300": words,
     "sift-128": sift,
     "fashion-784": fashion,
+    "tokens-768": tokens,
 }
