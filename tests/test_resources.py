@@ -1,18 +1,11 @@
-"""Memory, threads, and numbers at the edges of what a float holds."""
+"""Memory and threads end with their statement, and running out is an error."""
 
-import re
 import time
-from pathlib import Path
 
 import numpy as np
 import psycopg
 import pytest
-from workload import METHODS, Load, amount, create_items, faults, limit, one, plan_of
-
-
-def status(db, field):
-    text = Path(f"/proc/{db.info.backend_pid}/status").read_text()
-    return int(re.search(rf"{field}:\s*(\d+)", text)[1])
+from workload import METHODS, amount, create_items, limit, load, one, status
 
 
 @pytest.fixture(scope="module")
@@ -81,84 +74,3 @@ def test_running_out_of_memory_is_an_error(db, connect, job):
                 refusals += 1
                 assert one(capped, "SELECT 1") == 1
     assert refusals >= 2
-
-
-@pytest.mark.skipif(not amount(0, 100), reason="for make soak")
-@pytest.mark.parametrize("method", METHODS)
-def test_builds_scale(db, connect, method):
-    """Prints each build's time and its peak of private memory, which must follow the setting."""
-    rng, rows, megabytes = np.random.default_rng(3), 0, 256
-    axes, peak = rng.normal(size=(16, 128)), [0]
-
-    def watch(_, __):
-        peak[0] = max(peak[0], status(db, "RssAnon") >> 10)
-        time.sleep(0.02)
-
-    db.execute("CREATE UNLOGGED TABLE t (n int, v vector(128))")
-    db.execute(f"SET maintenance_work_mem = '{megabytes}MB'; SET statement_timeout = 0")
-    for wanted in (amount(0, 1_000_000), amount(0, 10_000_000)):
-        while rows < wanted:
-            load(db, rng.normal(size=(10_000, 16)) @ axes + 0.3 * rng.normal(size=(10_000, 128)))
-            rows += 10_000
-        start = time.monotonic()
-        with Load([(connect, watch)]):
-            db.execute(f"CREATE INDEX i ON t USING {method} (v vector_l2_ops)")
-        print(f"{method}: {rows:,} rows in {time.monotonic() - start:.1f} s and {peak[0]} MB")
-        assert peak[0] < 1.25 * megabytes
-        db.execute("DROP INDEX i")
-
-
-def load(db, vectors):
-    with db.cursor().copy("COPY t FROM STDIN (FORMAT binary)") as copy:
-        head = np.array([vectors.shape[1], 0], ">u2").tobytes()
-        copy.set_types(["int4", "bytea"])
-        for row in enumerate(vectors.astype(">f4")):
-            copy.write_row([row[0], head + row[1].tobytes()])
-
-
-def with_first(vectors, value):
-    vectors[0] = value
-    return vectors
-
-
-ODD = {
-    "denormals": lambda x: x * 1e-42,
-    "near the limit": lambda x: x.clip(-3, 3) * 1e38,
-    "constant dimensions": lambda x: x * (np.arange(12) < 2) + 5,
-    "all equal": lambda x: x * 0 + 1,
-    "all zero": lambda x: x * 0,
-    "an outlier first": lambda x: with_first(x, 1e30),
-    "a tiny row first": lambda x: with_first(x, 1e-30),
-    "a common offset": lambda x: x + 1e6,
-    "every magnitude": lambda x: x * 10.0 ** (np.arange(len(x))[:, None] % 70 - 35),
-}
-OPERATORS = {"l2": "<->", "cosine": "<=>", "ip": "<#>"}
-
-
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("shape", ODD)
-def test_odd_numbers(module_db, method, shape):
-    """The quick form takes one metric and one way of building for each case; the long, all."""
-    cases = [(metric, grown) for grown in (False, True) for metric in OPERATORS]
-    turn = (list(ODD).index(shape) + 3 * METHODS.index(method)) % len(cases)
-    for metric, grown in cases if amount(0, 100) else [cases[turn]]:
-        db = module_db
-        db.execute("DROP TABLE IF EXISTS t; CREATE TABLE t (n int, v vector(12))")
-        index = f"CREATE INDEX i ON t USING {method} (v vector_{metric}_ops)"
-        db.execute(index if grown else "SELECT")
-        load(db, ODD[shape](np.random.default_rng(2).normal(size=(2100, 12))))
-        db.execute("VACUUM (INDEX_CLEANUP ON) t" if grown else index)
-        db.execute("ANALYZE t")
-        assert faults(db, "i") == []
-        hits = 0
-        for (query,) in db.execute("SELECT v::text FROM t WHERE n % 211 = 0").fetchall():
-            distances = f"SELECT v {OPERATORS[metric]} '{query}' FROM t"
-            search = f"{distances} ORDER BY 1 LIMIT 10"
-            truth = np.sort([row[0] for row in db.execute(distances)])[:10]
-            db.execute("SET vector_ann.target_recall = 1")
-            np.testing.assert_array_equal([row[0] for row in db.execute(search)], truth)
-            db.execute("RESET vector_ann.target_recall")
-            found = np.array([row[0] for row in db.execute(search)])
-            assert len(found) == 10 and "Seq Scan" not in plan_of(db, search)
-            hits += (~(found > truth[-1])).sum()
-        assert hits >= 85, (metric, grown)

@@ -2,8 +2,11 @@
 
 import os
 import random
+import re
 import threading
+from pathlib import Path
 
+import numpy as np
 import psycopg
 
 # Each is also the name of a column, and of its index.
@@ -51,6 +54,17 @@ def add_items(db, rows, first=0):
         FROM generate_series({first}, {first + rows - 1}) n,
         LATERAL (SELECT CASE n % 50 WHEN 7 THEN NULL WHEN 9 THEN spot(9) ELSE spot(n) END) _ (v)
     """)
+
+
+def load(db, vectors):
+    """Copies numbered vectors into a table `t (n int, v vector)`."""
+    count, dimensions = vectors.shape
+    fields = ">i2, >i4, >i4, >i4, >i2, >i2"
+    rows = np.zeros(count, [("head", fields), ("elements", ">f4", dimensions)])
+    rows["head"] = (2, 4, 0, 4 + 4 * dimensions, dimensions, 0)
+    rows["head"]["f2"], rows["elements"] = np.arange(count), vectors
+    with db.cursor().copy("COPY t FROM STDIN (FORMAT binary)") as copy:
+        copy.write(b"PGCOPY\n\xff\r\n" + bytes(9) + rows.tobytes() + b"\xff\xff")
 
 
 def search_of(method, query, k, where="true"):
@@ -101,6 +115,17 @@ def assert_sound(db):
 
 def file_of(cluster, db, relation):
     return cluster.data / one(db, "SELECT pg_relation_filepath(%s)", relation)
+
+
+def status(db, field):
+    text = Path(f"/proc/{db.info.backend_pid}/status").read_text()
+    return int(re.search(rf"{field}:\s*(\d+)", text)[1])
+
+
+def cpu_seconds(db):
+    """What the backend of `db` has used, with its threads."""
+    fields = Path(f"/proc/{db.info.backend_pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 def limit(admin, db, option):
