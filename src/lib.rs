@@ -5,12 +5,12 @@ pub mod error;
 #[macro_use]
 pub mod fmgr;
 
+mod custom_scan;
 mod hashing;
 mod index;
 mod inspect;
 mod join;
 mod lateral;
-mod node_state;
 mod nodes;
 mod planner;
 mod scan;
@@ -24,7 +24,7 @@ pgrx::pg_module_magic!(name, version);
 pub extern "C-unwind" fn _PG_init() {
     settings::define();
     index::define_options();
-    scan::register();
+    scan::METHODS.register();
     planner::install();
     lateral::install();
 }

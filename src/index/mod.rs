@@ -1,25 +1,24 @@
 //! The index access methods. They share every callback; [`METHODS`] holds what differs.
 
 mod build;
+mod distance;
 mod errors;
 mod options;
 mod scan;
 mod write;
 
 pub use build::{phase_number, read_value};
+pub use distance::Distance;
 pub use errors::{OrRaise, run_on};
 pub use options::define as define_options;
 
-use crate::fmgr::exported_name;
 use crate::nodes::new_node;
 use crate::settings::{HNSW_EF_SEARCH, IVFFLAT_PROBES, IVFPQ_PROBES, TARGET_RECALL};
 use crate::storage::Buffers;
-use crate::types::Kind;
 use pgrx::pg_sys::{self, Oid};
 use pgrx::{GucSetting, pg_guard};
 use std::ptr::fn_addr_eq;
 use std::rc::Rc;
-use vector_ann_search::codec::Metric;
 use vector_ann_search::index::{Effort, Index, MethodId};
 
 /// What pgvector gives an `ivfflat` index that names no number.
@@ -79,47 +78,6 @@ unsafe extern "C-unwind" fn validate(class: Oid) -> bool {
     unsafe {
         Distance::of_family(pg_sys::get_opclass_family(class), pg_sys::get_opclass_input_type(class))
             .is_some()
-    }
-}
-
-/// One of the extension's distance functions.
-#[derive(Clone, Copy)]
-pub struct Distance {
-    pub function: Oid,
-    pub kind: Kind,
-    pub metric: Metric,
-}
-
-impl Distance {
-    pub fn of_function(function: Oid) -> Option<Distance> {
-        let name = exported_name(function)?;
-        let (kind, name) = name.split_once('_')?;
-        let kind = [Kind::Vector, Kind::Halfvec, Kind::Sparsevec, Kind::Bit]
-            .into_iter()
-            .find(|each| each.name() == kind)?;
-        let metric = match name {
-            "l2_distance" => Metric::L2,
-            "cosine_distance" => Metric::Cosine,
-            "negative_inner_product" => Metric::Ip,
-            "l1_distance" => Metric::L1,
-            "hamming_distance" => Metric::Hamming,
-            "jaccard_distance" => Metric::Jaccard,
-            _ => return None,
-        };
-        Some(Distance { function, kind, metric })
-    }
-
-    fn of_family(family: Oid, input: Oid) -> Option<Distance> {
-        Distance::of_function(Distance::function_of_family(family, input)?)
-    }
-
-    /// The function behind an operator family's ordering operator.
-    pub fn function_of_family(family: Oid, input: Oid) -> Option<Oid> {
-        // SAFETY: catalog look-ups.
-        unsafe {
-            let operator = pg_sys::get_opfamily_member(family, input, input, 1);
-            (operator != Oid::INVALID).then(|| pg_sys::get_opcode(operator))
-        }
     }
 }
 

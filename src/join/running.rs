@@ -2,9 +2,9 @@
 
 use super::keys::Keys;
 use super::select::Select;
-use super::table::{Reader, Row};
+use super::table::Reader;
 use crate::nodes::{Changed, downcast, in_context};
-use crate::storage::Heap;
+use crate::storage::{Heap, Row};
 use pgrx::pg_sys::{self, Datum, TupleTableSlot};
 use std::ptr::null_mut;
 use vector_ann_search::join::Key;

@@ -1,7 +1,6 @@
 //! One table's rows as a join's targets, given a filter and a vector as expressions on a row.
 
-use crate::nodes::in_context;
-use crate::storage::{Detoaster, Heap};
+use crate::storage::{Detoaster, Heap, Row};
 use crate::types::{Kind, with_bits, with_sparse};
 use pgrx::pg_sys::{self, Datum, ExprState};
 use std::ptr::null_mut;
@@ -82,47 +81,6 @@ impl Reader {
     }
 }
 
-/// Evaluates expressions on the row that is loaded.
-#[derive(Clone, Copy)]
-pub struct Row(*mut pg_sys::ExprContext);
-
-impl Row {
-    /// # Safety
-    /// `context` outlasts the result, and its slot holds a row whenever the result is used. So do the
-    /// expressions that it is given, which are compiled for that slot.
-    pub unsafe fn new(context: *mut pg_sys::ExprContext) -> Row {
-        Row(context)
-    }
-
-    /// Frees what the last row needed.
-    #[inline]
-    pub fn reset(self) {
-        // SAFETY: the promise made to `new`.
-        unsafe {
-            if !(*(*self.0).ecxt_per_tuple_memory).isReset {
-                pg_sys::MemoryContextReset((*self.0).ecxt_per_tuple_memory);
-            }
-        }
-    }
-
-    #[inline]
-    pub fn passes(self, filter: *mut ExprState) -> bool {
-        // SAFETY: the promise made to `new`.
-        filter.is_null() || unsafe { pg_sys::ExecQual(filter, self.0) }
-    }
-
-    /// Whatever `read` allocates is freed with the row.
-    #[inline]
-    pub fn with<T>(self, expression: *mut ExprState, read: impl FnOnce(Option<Datum>) -> T) -> T {
-        // SAFETY: the promise made to `new`.
-        unsafe {
-            let (_context, mut is_null) = (in_context((*self.0).ecxt_per_tuple_memory), false);
-            let value = pg_sys::ExecEvalExpr(expression, self.0, &mut is_null);
-            read((!is_null).then_some(value))
-        }
-    }
-}
-
 pub struct Rows {
     pub heap: Heap,
     pub row: Row,
@@ -167,7 +125,7 @@ impl Rows {
             }),
             // SAFETY: the promise made to `new`; the scan loads each row that it shows.
             None => unsafe {
-                heap.scan(filter, loaded.row.0, row_bytes, || {
+                heap.scan(filter, loaded.row.context(), row_bytes, || {
                     loaded.row.reset();
                     visit(0, heap.loaded_root(), &mut loaded)
                 })

@@ -3,6 +3,7 @@
 use super::batch::{Batch, Group};
 use super::members::{Members, Places};
 use super::spec::Spec;
+use crate::custom_scan::Hit;
 use crate::index::{IndexRelation, OrRaise};
 use crate::join::table::{Choice, FILTER_BYTES, Loaded, NANOS_PER_COST, Rows, TableTargets};
 use crate::join::with_spare_rows;
@@ -18,23 +19,6 @@ use vector_ann_search::{Result, Tid};
 
 /// A batch finds no more rows than this for each query within a radius. A query with more is asked again.
 const RADIUS_DEPTH: usize = 256;
-
-/// A row as indexes point at it. Its distance is `None` for NULL.
-#[derive(Clone, Copy)]
-pub struct Hit {
-    pub tid: Tid,
-    pub distance: Option<f64>,
-}
-
-impl Hit {
-    fn is_nan(self) -> bool {
-        self.distance.is_some_and(f64::is_nan)
-    }
-
-    fn ties_with(self, other: Hit) -> bool {
-        self.distance == other.distance || self.is_nan() && other.is_nan()
-    }
-}
 
 /// What every query of a batch asks for.
 #[derive(Clone, Copy)]
@@ -90,7 +74,9 @@ impl Answers {
 impl Table {
     /// PostgreSQL takes NaN for the greatest number, so `1 - distance > 0.9` holds for a zero vector's cosine.
     fn nan_passes(&self, request: Request) -> bool {
-        self.metric == Metric::Cosine && self.spec.scale < 0.0 && request.radius.is_some_and(f64::is_finite)
+        self.metric == Metric::Cosine
+            && self.spec.threshold.0 < 0.0
+            && request.radius.is_some_and(f64::is_finite)
     }
 
     /// `None` for a query that can match nothing.
@@ -116,7 +102,7 @@ impl Table {
     /// Joins the batch's queries from the current one on, as far as there is room for their answers.
     pub fn join(&mut self, batch: &Batch, request: Request) -> Answers {
         let (first, depth) = (batch.current, self.depth(request));
-        let room = ((JOIN_MEMORY.get() as usize) << 10) / 4 / self.spec.tables as usize;
+        let room = ((JOIN_MEMORY.get() as usize) << 10) / 4 / self.spec.tables;
         let count = (batch.len() - first).min(1 + room / size_of::<Hit>() / (depth + 2));
         let mut queries: Vec<_> =
             (first..first + count).filter_map(|at| Some((self.class(batch, at, request)?, at))).collect();
@@ -158,12 +144,11 @@ impl Table {
                 });
             }
             let needed = request.rows.and_then(|rows| hits.get(rows - 1));
-            let is_settled = last.is_none_or(|last| {
-                needed.is_some_and(|needed| self.spec.ties == 0 || !needed.ties_with(last))
-            });
+            let is_settled = last
+                .is_none_or(|last| needed.is_some_and(|needed| !self.spec.ties || !needed.ties_with(last)));
             let class = self.class(batch, batch.current, request).filter(|_| !is_settled);
             let Some(class) = class else {
-                hits.truncate(request.rows.filter(|_| self.spec.ties == 0).unwrap_or(usize::MAX));
+                hits.truncate(request.rows.filter(|_| !self.spec.ties).unwrap_or(usize::MAX));
                 return hits;
             };
             // Alone, a query can have its own conditions tested as part of the search.
@@ -244,7 +229,7 @@ impl Table {
         drop(join);
 
         // The join puts NaN last or, within a radius, leaves it out. It knows nothing of NULL.
-        let (nan_first, nulls_first) = (self.spec.nan_first != 0, self.spec.nulls_first != 0);
+        let Spec { nan_first, nulls_first, .. } = self.spec;
         let is_unbounded = settings.max_distance == f64::INFINITY;
         let adds_nan =
             self.metric == Metric::Cosine && !class.is_zero && (nan_passes || nan_first && is_unbounded);

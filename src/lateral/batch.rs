@@ -1,38 +1,23 @@
 //! The node that reads the outer rows ahead, and returns them unchanged.
 
-use super::spec::ints;
-use super::{Methods, Node};
+use super::spec::Reading;
+use crate::custom_scan::{Callbacks, Methods, Node, begin_child, rescan_child, unpack};
 use crate::index::{Distance, OrRaise};
-use crate::join::table::{Reader, Row};
-use crate::nodes::{copy, items, list_of, new_node};
+use crate::join::table::Reader;
+use crate::nodes::{copy, items, new_node};
 use crate::settings::JOIN_MEMORY;
+use crate::storage::Row;
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, CustomScanState, ExprState, List, TupleTableSlot};
 use std::ptr::null_mut;
 use vector_ann_search::Result;
 use vector_ann_search::join::{Layout, Queries};
 
-const NAME: &std::ffi::CStr = c"kNN Batch";
 /// Each batch may pass over the targets again, so batches grow quickly.
 const GROWTH: usize = 16;
 
-pub(super) static METHODS: Methods = Methods {
-    path: pg_sys::CustomPathMethods {
-        CustomName: NAME.as_ptr(),
-        PlanCustomPath: Some(plan),
-        ReparameterizeCustomPathByChild: None,
-    },
-    plan: pg_sys::CustomScanMethods { CustomName: NAME.as_ptr(), CreateCustomScanState: Some(create) },
-    run: pg_sys::CustomExecMethods {
-        CustomName: NAME.as_ptr(),
-        BeginCustomScan: Some(begin),
-        ExecCustomScan: Some(next),
-        EndCustomScan: Some(end),
-        ReScanCustomScan: Some(rescan),
-        // SAFETY: every other field is an optional callback, for which zeros mean none.
-        ..unsafe { std::mem::zeroed() }
-    },
-};
+pub(super) static METHODS: Methods =
+    Methods::new(c"kNN Batch", Callbacks { plan, begin, next, rescan, end, explain: None });
 
 /// Stands for the values that a target must share with a query.
 pub type Group = u64;
@@ -127,14 +112,9 @@ unsafe extern "C-unwind" fn plan(
         let child = items::<pg_sys::Plan>(children).next().expect("the path has a child");
         (node.scan.plan.targetlist, node.custom_scan_tlist) = (columns, copy((*child).targetlist));
         [node.custom_private, node.custom_exprs] = [(); 2].map(|()| private.next().unwrap_or(null_mut()));
-        (node.custom_plans, node.methods) = (children, &METHODS.plan);
+        (node.custom_plans, node.methods) = (children, METHODS.of_plan());
         (&raw mut *node).cast()
     }
-}
-
-#[pg_guard]
-unsafe extern "C-unwind" fn create(_plan: *mut pg_sys::CustomScan) -> *mut pg_sys::Node {
-    Node::<State>::create(&METHODS.run)
 }
 
 #[pg_guard]
@@ -143,20 +123,16 @@ unsafe extern "C-unwind" fn begin(node: *mut CustomScanState, executor: *mut pg_
     unsafe {
         let scan = &mut (*node).ss;
         let plan = &*scan.ps.plan.cast::<pg_sys::CustomScan>();
-        let [parameter, function, size] = ints(plan.custom_private)[..] else {
-            unreachable!("it has three numbers")
-        };
-        let child =
-            pg_sys::ExecInitNode(items(plan.custom_plans).next().unwrap_or(null_mut()), executor, flags);
-        (*node).custom_ps = list_of([child]);
+        let Reading { parameter, function, first_size } = unpack(plan.custom_private);
+        let child = begin_child(node, flags);
         let mut hashes: Vec<_> =
             items(plan.custom_exprs).map(|each| pg_sys::ExecInitExpr(each, &mut scan.ps)).collect();
         let shape = (*scan.ss_ScanTupleSlot).tts_tupleDescriptor;
         let state = State {
             batch: Batch::default(),
             parameter: parameter as usize,
-            first_size: size as usize,
-            size: size as usize,
+            first_size,
+            size: first_size,
             child,
             is_exhausted: false,
             rows: pg_sys::tuplestore_begin_heap(false, false, JOIN_MEMORY.get() / 4),
@@ -164,9 +140,7 @@ unsafe extern "C-unwind" fn begin(node: *mut CustomScanState, executor: *mut pg_
             slot: pg_sys::ExecInitExtraTupleSlot(executor, shape, &raw const pg_sys::TTSOpsMinimalTuple),
             vector: hashes.remove(0),
             hashes,
-            reader: Reader::new(
-                Distance::of_function((function as u32).into()).expect("it is a distance").kind.into(),
-            ),
+            reader: Reader::new(Distance::of_function(function).expect("it is a distance").kind.into()),
         };
         Node::begin(node, state);
     }
@@ -246,16 +220,10 @@ unsafe extern "C-unwind" fn next(node: *mut CustomScanState) -> *mut TupleTableS
 unsafe extern "C-unwind" fn rescan(node: *mut CustomScanState) {
     // SAFETY: the node has begun.
     unsafe {
-        let (state, changed) = (Node::<State>::state(node), (*node).ss.ps.chgParam);
+        let state = Node::<State>::state(node);
         state.clear();
         (state.size, state.is_exhausted) = (state.first_size, false);
-        if !changed.is_null() {
-            pg_sys::UpdateChangedParamSet(state.child, changed);
-        }
-        // With changed parameters it starts again by itself when it is next run.
-        if (*state.child).chgParam.is_null() {
-            pg_sys::ExecReScan(state.child);
-        }
+        rescan_child(node);
     }
 }
 

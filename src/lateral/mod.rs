@@ -20,7 +20,6 @@ mod path;
 mod spec;
 mod targets;
 
-use crate::node_state::Node;
 use crate::settings::ENABLE_KNN_JOIN;
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, JoinType, RelOptInfo};
@@ -29,21 +28,12 @@ use std::sync::OnceLock;
 /// The hook that was there before ours.
 static EARLIER: OnceLock<pg_sys::set_join_pathlist_hook_type> = OnceLock::new();
 
-/// A node's callbacks for the planner and the executor.
-struct Methods {
-    path: pg_sys::CustomPathMethods,
-    plan: pg_sys::CustomScanMethods,
-    run: pg_sys::CustomExecMethods,
-}
-// SAFETY: it never changes, and its pointers are to statics.
-unsafe impl Sync for Methods {}
-
 /// A distance's support function loads the library before joins are planned, even in a first query.
 pub fn install() {
-    // SAFETY: hooks are set once, on the backend's thread, and the methods are static.
+    batch::METHODS.register();
+    node::METHODS.register();
+    // SAFETY: hooks are set once, on the backend's thread.
     unsafe {
-        pg_sys::RegisterCustomScanMethods(&batch::METHODS.plan);
-        pg_sys::RegisterCustomScanMethods(&node::METHODS.plan);
         EARLIER.get_or_init(|| pg_sys::set_join_pathlist_hook);
         pg_sys::set_join_pathlist_hook = Some(on_join);
     }

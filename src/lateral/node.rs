@@ -1,10 +1,11 @@
 //! The node that stands in for the scan of the targets, and returns the current outer row's neighbours.
 
-use super::answers::{Answers, Hit, Request, Table};
+use super::answers::{Answers, Request, Table};
 use super::batch::Batch;
+use super::explain;
 use super::form::uses_any;
-use super::spec::{Expressions, Spec, ints};
-use super::{Methods, Node, explain};
+use super::spec::{Expressions, Spec};
+use crate::custom_scan::{Callbacks, Hit, Methods, Node, begin_child, prepare_table_scan, unpack};
 use crate::index::{Distance, IndexRelation};
 use crate::join::table::{Rows, table_rows};
 use crate::nodes::{items, list_of, new_node};
@@ -15,28 +16,11 @@ use pgrx::pg_sys::{self, CustomScanState, ExprState, List, TupleTableSlot};
 use std::ptr::null_mut;
 use vector_ann_search::join::Estimate;
 
-const NAME: &std::ffi::CStr = c"kNN Join";
 /// More rows than any table has, with room to multiply.
 const ALL_ROWS: i64 = 1 << 40;
 
-pub(super) static METHODS: Methods = Methods {
-    path: pg_sys::CustomPathMethods {
-        CustomName: NAME.as_ptr(),
-        PlanCustomPath: Some(plan),
-        ReparameterizeCustomPathByChild: None,
-    },
-    plan: pg_sys::CustomScanMethods { CustomName: NAME.as_ptr(), CreateCustomScanState: Some(create) },
-    run: pg_sys::CustomExecMethods {
-        CustomName: NAME.as_ptr(),
-        BeginCustomScan: Some(begin),
-        ExecCustomScan: Some(next),
-        EndCustomScan: Some(end),
-        ReScanCustomScan: Some(rescan),
-        ExplainCustomScan: Some(explain::explain),
-        // SAFETY: every other field is an optional callback, for which zeros mean none.
-        ..unsafe { std::mem::zeroed() }
-    },
-};
+pub(super) static METHODS: Methods =
+    Methods::new(c"kNN Join", Callbacks { plan, begin, next, rescan, end, explain: Some(explain::explain) });
 
 pub(super) struct State {
     pub table: Table,
@@ -61,7 +45,7 @@ unsafe extern "C-unwind" fn plan(
     unsafe {
         let (node, mut private) = (new_node::<pg_sys::CustomScan>(), items((*path).custom_private));
         let [spec, expressions, parameters] = [(); 3].map(|()| private.next().unwrap_or(null_mut()));
-        let parameters = ints(parameters);
+        let parameters: Vec<i32> = unpack(parameters);
         let (own, shared): (Vec<_>, Vec<_>) = items(pg_sys::extract_actual_clauses(conditions, false))
             .partition(|condition| uses_any(*condition, &parameters));
         (node.scan.scanrelid, node.scan.plan.targetlist) = ((*rel).relid, columns);
@@ -69,35 +53,22 @@ unsafe extern "C-unwind" fn plan(
         node.custom_exprs =
             Expressions { conditions: list_of(own), ..Expressions::from_list(expressions) }.to_list();
         node.custom_plans = crate::planner::bitmap_plans(children);
-        (node.flags, node.methods) = ((*path).flags, &METHODS.plan);
+        (node.flags, node.methods) = ((*path).flags, METHODS.of_plan());
         (&raw mut *node).cast()
     }
 }
 
 #[pg_guard]
-unsafe extern "C-unwind" fn create(_plan: *mut pg_sys::CustomScan) -> *mut pg_sys::Node {
-    Node::<State>::create(&METHODS.run)
-}
-
-#[pg_guard]
-unsafe extern "C-unwind" fn begin(node: *mut CustomScanState, executor: *mut pg_sys::EState, flags: i32) {
+unsafe extern "C-unwind" fn begin(node: *mut CustomScanState, _executor: *mut pg_sys::EState, flags: i32) {
     // SAFETY: the executor has opened the table, which is standard, and `plan` made the plan.
     unsafe {
         let scan = &mut (*node).ss;
         let plan = &*scan.ps.plan.cast::<pg_sys::CustomScan>();
-        let (spec, expressions) =
-            (Spec::from_list(plan.custom_private), Expressions::from_list(plan.custom_exprs));
-        crate::scan::use_table_slot(scan);
-        if !scan.ps.ps_ProjInfo.is_null() && !expressions.call.is_null() {
-            crate::scan::reuse_distance(scan, expressions.call);
-        }
-        let Distance { kind, metric, .. } =
-            Distance::of_function(spec.function.into()).expect("it is a distance");
-        let index =
-            (spec.index != 0).then(|| pg_sys::index_open(spec.index.into(), pg_sys::AccessShareLock as i32));
-        let bitmap =
-            items(plan.custom_plans).next().map(|source| pg_sys::ExecInitNode(source, executor, flags));
-        (*node).custom_ps = list_of(bitmap);
+        let spec: Spec = unpack(plan.custom_private);
+        let expressions = Expressions::from_list(plan.custom_exprs);
+        prepare_table_scan(scan, expressions.call);
+        let Distance { kind, metric, .. } = Distance::of_function(spec.function).expect("it is a distance");
+        let index = spec.index.map(|index| pg_sys::index_open(index, pg_sys::AccessShareLock as i32));
         let estimate = Estimate {
             rows: (spec.passing_rows * spec.group_share).max(1.0),
             table_rows: table_rows(scan.ss_currentRelation),
@@ -111,7 +82,7 @@ unsafe extern "C-unwind" fn begin(node: *mut CustomScanState, executor: *mut pg_
             metric,
             rows: Rows::new(scan, expressions.column, kind.into()),
             index: index.and_then(|index| IndexRelation::new(index)),
-            bitmap: bitmap.unwrap_or(null_mut()),
+            bitmap: begin_child(node, flags),
             hashes: items(expressions.hashes).map(|hash| pg_sys::ExecInitExpr(hash, &mut scan.ps)).collect(),
             conditions: pg_sys::ExecInitQual(expressions.conditions, &mut scan.ps),
             estimate,
@@ -136,8 +107,8 @@ impl State {
         let value = |expression: *mut ExprState| {
             (!expression.is_null()).then(|| self.table.rows.row.with(expression, |value| value))
         };
-        let Spec { scale, shift, .. } = self.table.spec;
-        let radius = |bound: pg_sys::Datum| radius_of(f64::from_bits(bound.value() as u64), (scale, shift));
+        let threshold = self.table.spec.threshold;
+        let radius = |bound: pg_sys::Datum| radius_of(f64::from_bits(bound.value() as u64), threshold);
         Request {
             rows: value(self.rows)
                 .map(|rows| rows.map_or(ALL_ROWS, |rows| rows.value() as i64).clamp(1, ALL_ROWS) as usize),
@@ -180,9 +151,7 @@ unsafe extern "C-unwind" fn next(node: *mut CustomScanState) -> *mut TupleTableS
             return scan.ss_ScanTupleSlot;
         }
         rows.row.reset();
-        let context = &mut *scan.ps.ps_ExprContext;
-        context.domainValue_datum = hit.distance.unwrap_or(0.0).to_bits().into();
-        context.domainValue_isNull = hit.distance.is_none();
+        hit.hand_over(&mut *scan.ps.ps_ExprContext);
         pg_sys::ExecProject(scan.ps.ps_ProjInfo)
     }
 }

@@ -1,8 +1,9 @@
 //! Builds and prices the nested loop that works in batches.
 
 use super::form::{Form, Sides};
-use super::spec::int_list;
+use super::spec::Reading;
 use super::{batch, targets};
+use crate::custom_scan::pack;
 use crate::nodes::{downcast, in_context, items, list_of, new_node};
 use pgrx::pg_sys::{self, NodeTag, Path, PlannerInfo};
 use std::ptr::null_mut;
@@ -46,9 +47,10 @@ pub unsafe fn offer(sides: &Sides) -> Option<()> {
             (custom.path.parallel_aware, custom.path.parallel_safe, custom.path.parallel_workers) =
                 (false, false, 0);
             custom.path.total_cost += (*outer).rows * pg_sys::cpu_operator_cost;
-            let numbers = int_list([parameter, form.distance.function.to_u32() as i32, first_batch as i32]);
-            custom.custom_private = list_of([numbers, list_of(form.outer.iter().copied())]);
-            (custom.custom_paths, custom.methods) = (list_of([outer]), &batch::METHODS.path);
+            let reading =
+                Reading { parameter, function: form.distance.function, first_size: first_batch as usize };
+            custom.custom_private = list_of([pack(&reading), list_of(form.outer.iter().copied())]);
+            (custom.custom_paths, custom.methods) = (list_of([outer]), batch::METHODS.of_path());
 
             let (batched, mut workspace) = (&raw mut custom.path, pg_sys::JoinCostWorkspace::default());
             pg_sys::initial_cost_nestloop(root, &mut workspace, sides.kind, batched, inner_path, sides.extra);

@@ -1,31 +1,39 @@
-//! What the planner tells the join's node, in nodes that PostgreSQL can copy and print.
+//! What the planner tells the join's two nodes.
 
-use crate::nodes::{cells, items, list_of};
-use pgrx::pg_sys::{self, List, Node};
+use crate::nodes::{items, list_of};
+use pgrx::pg_sys::{List, Node, Oid};
+use serde::{Deserialize, Serialize};
 use std::ptr::null_mut;
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct Spec {
-    /// Zero if the table has none for this distance.
-    pub index: u32,
-    /// The distance.
-    pub function: u32,
+/// For the node that reads the outer rows.
+#[derive(Serialize, Deserialize)]
+pub struct Reading {
     /// The executor's parameter that points at the batch.
-    pub batch: u32,
+    pub parameter: i32,
+    /// The distance.
+    pub function: Oid,
+    pub first_size: usize,
+}
+
+/// For the node that joins them with one table.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Spec {
+    pub index: Option<Oid>,
+    /// The distance.
+    pub function: Oid,
+    /// The executor's parameter that points at the batch.
+    pub batch: i32,
     /// How many nodes share the batch, and with it the memory.
-    pub tables: u32,
-    /// Not zero if rows that tie with the last one matter.
-    pub ties: u32,
-    /// Not zero if the order puts the rows whose distance is NaN, or NULL, before the others.
-    pub nan_first: u32,
-    pub nulls_first: u32,
-    /// Not zero under row security.
-    pub hides_rows: u32,
+    pub tables: usize,
+    /// Rows that tie with the last one matter.
+    pub ties: bool,
+    /// The order puts the rows whose distance is NaN, or NULL, before the others.
+    pub nan_first: bool,
+    pub nulls_first: bool,
+    /// Row security is in force.
+    pub hides_rows: bool,
     /// Rows pass while `scale * distance + shift` is on the near side of `Expressions::bound`.
-    pub scale: f64,
-    pub shift: f64,
+    pub threshold: (f64, f64),
     /// The rows that pass the filter, the share of them in one group, and the share of those that are
     /// expected to pass the other conditions on the outer row.
     pub passing_rows: f64,
@@ -33,33 +41,6 @@ pub struct Spec {
     pub matching_share: f64,
     /// The planner's cost for a pass over the rows.
     pub pass_cost: f64,
-}
-
-pub fn int_list(words: impl IntoIterator<Item = i32>) -> *mut List {
-    // SAFETY: it appends integers to a list of them.
-    words.into_iter().fold(null_mut(), |list, word| unsafe { pg_sys::lappend_int(list, word) })
-}
-
-/// # Safety
-/// `list` came from [`int_list`].
-pub unsafe fn ints(list: *const List) -> Vec<i32> {
-    // SAFETY: the caller's promise.
-    unsafe { cells(list).iter().map(|cell| cell.int_value).collect() }
-}
-
-impl Spec {
-    pub fn to_list(self) -> *mut List {
-        int_list(self.as_bytes().as_chunks().0.iter().copied().map(i32::from_ne_bytes))
-    }
-
-    /// # Safety
-    /// `list` came from [`Spec::to_list`].
-    pub unsafe fn from_list(list: *const List) -> Spec {
-        let mut spec = Spec::new_zeroed();
-        // SAFETY: the caller's promise.
-        spec.as_mut_bytes().copy_from_slice(unsafe { ints(list) }.as_bytes());
-        spec
-    }
 }
 
 /// Expressions on the table's row. Any but `column` may be null.

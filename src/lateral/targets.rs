@@ -2,11 +2,11 @@
 
 use super::form::{Form, uses_any};
 use super::node;
-use super::spec::{Expressions, Spec, int_list};
-use crate::index::IndexRelation;
+use super::spec::{Expressions, Spec};
+use crate::custom_scan::pack;
 use crate::nodes::{Changed, items, list_of, new_node};
 use crate::planner::costs::{NANOS_PER_COST, Prices, distance_nanos};
-use crate::planner::{bitmap_path, shape};
+use crate::planner::{bitmap_path, shape, usable_index};
 use crate::storage::Heap;
 use pgrx::pg_sys::{self, IndexOptInfo, List, Node, Path, RelOptInfo, RestrictInfo};
 use std::ptr::null_mut;
@@ -73,10 +73,8 @@ impl<'a> Tables<'a> {
                     self.add(child, [&descent[..], &[step]].concat())
                 });
             }
-            let table = pg_sys::table_open(entry.relid, pg_sys::NoLock as i32);
-            let is_standard = Heap::is_standard(table);
-            pg_sys::table_close(table, pg_sys::NoLock as i32);
-            is_standard.then(|| self.tables.push(Table::new(self.form, &mut *rel, descent)))
+            Heap::is_standard_table(entry.relid)
+                .then(|| self.tables.push(Table::new(self.form, &mut *rel, descent)))
         }
     }
 
@@ -151,16 +149,15 @@ impl<'a> Tables<'a> {
         unsafe {
             let entry = &**(*form.root).simple_rte_array.add((*form.table).relid as usize);
             let spec = Spec {
-                index: table.index.map_or(0, pg_sys::Oid::to_u32),
-                function: form.distance.function.to_u32(),
-                batch: batch as u32,
-                tables: self.tables.len() as u32,
-                ties: form.ties.into(),
-                nan_first: form.nan_first.into(),
-                nulls_first: form.nulls_first.into(),
-                hides_rows: (!entry.securityQuals.is_null()).into(),
-                scale: form.threshold.0,
-                shift: form.threshold.1,
+                index: table.index,
+                function: form.distance.function,
+                batch,
+                tables: self.tables.len(),
+                ties: form.ties,
+                nan_first: form.nan_first,
+                nulls_first: form.nulls_first,
+                hides_rows: !entry.securityQuals.is_null(),
+                threshold: form.threshold,
                 passing_rows: table.passing_rows,
                 group_share: form.group_share,
                 matching_share: form.matching_share,
@@ -176,9 +173,8 @@ impl<'a> Tables<'a> {
             (path.rows, path.total_cost) = (self.k, self.k * pg_sys::cpu_tuple_cost);
             custom.flags = pg_sys::CUSTOMPATH_SUPPORT_PROJECTION;
             custom.custom_paths = list_of(table.bitmap);
-            custom.custom_private =
-                list_of([spec.to_list(), expressions, int_list(form.parameters.iter().copied())]);
-            custom.methods = &node::METHODS.path;
+            custom.custom_private = list_of([pack(&spec), expressions, pack(&form.parameters)]);
+            custom.methods = node::METHODS.of_path();
             (&raw mut *custom).cast()
         }
     }
@@ -191,21 +187,10 @@ impl Table {
             let Expressions { column, .. } = form.expressions;
             let column = translated(form, &descent, column);
             let serving = |index: *mut IndexOptInfo| {
-                let facts = &*index;
-                let is_usable =
-                    facts.amcanorderbyop && !facts.hypothetical && (facts.indpred.is_null() || facts.predOK);
-                if !(pg_sys::enable_indexscan
-                    && is_usable
-                    && pg_sys::match_index_to_operand(column, 0, index))
-                {
-                    return None;
-                }
-                let relation = pg_sys::index_open(facts.indexoid, pg_sys::NoLock as i32);
-                let ours = IndexRelation::new(relation)
-                    .filter(|ours| ours.distance().function == form.distance.function);
-                let found = ours.map(|ours| (ours.has_lists(), facts.indexoid));
-                pg_sys::index_close(relation, pg_sys::NoLock as i32);
-                found
+                let (distance, has_lists) = usable_index(&*index)?;
+                let serves = distance.function == form.distance.function
+                    && pg_sys::match_index_to_operand(column, 0, index);
+                serves.then_some((has_lists, (*index).indexoid))
             };
             let index =
                 items(rel.indexlist).filter_map(serving).max_by_key(|found| found.0).map(|found| found.1);

@@ -6,13 +6,14 @@ use crate::index::Distance;
 use crate::nodes::{binary_call, downcast};
 use crate::types::Kind;
 use pgrx::pg_sys::{self, Node};
+use serde::{Deserialize, Serialize};
 
 /// What a unit of the planner's cost is worth, when everything is cached.
 pub const NANOS_PER_COST: f64 = 1500.0;
 /// Values past this size are stored out of line.
 const TOAST_BYTES: f64 = 2000.0;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Prices {
     pub table_rows: f64,
     pub table_pages: f64,
@@ -35,17 +36,6 @@ impl Prices {
     const SEARCH: f64 = 30_000.0;
     /// Getting one row from the table by its pointer.
     const FETCH: f64 = 300.0;
-
-    pub fn to_array(self) -> [f64; 8] {
-        let Prices { table_rows, table_pages, passing_rows, candidate, test, distance, bitmap, bitmap_rows } =
-            self;
-        [table_rows, table_pages, passing_rows, candidate, test, distance, bitmap, bitmap_rows]
-    }
-
-    pub fn from_array(array: [f64; 8]) -> Prices {
-        let [table_rows, table_pages, passing_rows, candidate, test, distance, bitmap, bitmap_rows] = array;
-        Prices { table_rows, table_pages, passing_rows, candidate, test, distance, bitmap, bitmap_rows }
-    }
 
     /// A candidate that is fetched and fails the filter, or that the bitmap rules out.
     pub fn rejection(&self, by_bitmap: bool) -> f64 {

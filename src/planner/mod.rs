@@ -7,7 +7,7 @@ mod resort;
 pub mod shape;
 
 pub use costs::{Prices, is_toasted};
-pub use path::{bitmap_path, bitmap_plans};
+pub use path::{bitmap_path, bitmap_plans, plan_search, usable_index};
 
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, PlannerInfo, RelOptInfo};

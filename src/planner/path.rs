@@ -3,6 +3,7 @@
 use super::costs::{NANOS_PER_COST, Prices, distance_nanos};
 use super::order::{Measure, Monotone, Threshold, first_sort_key};
 use super::shape::{self, Shape};
+use crate::custom_scan::pack;
 use crate::index::{Distance, IndexRelation};
 use crate::nodes::{cells, downcast, items, list_of, new_node};
 use crate::scan::{self, Expressions, Spec};
@@ -11,15 +12,23 @@ use pgrx::pg_guard;
 use pgrx::pg_sys::{self, IndexOptInfo, List, Path, PlannerInfo, RelOptInfo};
 use std::ptr::null_mut;
 
-struct PathMethods(pg_sys::CustomPathMethods);
-// SAFETY: it never changes, and its pointers are to statics.
-unsafe impl Sync for PathMethods {}
-
-static METHODS: PathMethods = PathMethods(pg_sys::CustomPathMethods {
-    CustomName: scan::NAME.as_ptr(),
-    PlanCustomPath: Some(plan),
-    ReparameterizeCustomPathByChild: None,
-});
+/// The distance of one of our indexes that the query may use, and whether the index has lists.
+///
+/// # Safety
+/// The planner holds a lock on `index`.
+pub unsafe fn usable_index(index: &IndexOptInfo) -> Option<(Distance, bool)> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let covers_the_query = index.indpred.is_null() || index.predOK;
+        if !(pg_sys::enable_indexscan && index.amcanorderbyop && !index.hypothetical && covers_the_query) {
+            return None;
+        }
+        let relation = pg_sys::index_open(index.indexoid, pg_sys::NoLock as i32);
+        let ours = IndexRelation::new(relation).map(|index| (index.distance(), index.has_lists()));
+        pg_sys::index_close(relation, pg_sys::NoLock as i32);
+        ours
+    }
+}
 
 /// One of a table's indexes that can give the query's order.
 pub struct Match {
@@ -36,21 +45,15 @@ pub struct Match {
 pub unsafe fn matches(root: &mut PlannerInfo, rel: &mut RelOptInfo) -> Vec<Match> {
     // SAFETY: the caller's promise. The planner holds a lock on each index of the list.
     unsafe {
-        let is_usable = |index: &IndexOptInfo| {
-            index.amcanorderbyop && !index.hypothetical && (index.indpred.is_null() || index.predOK)
-        };
-        let usable = items::<IndexOptInfo>(rel.indexlist)
-            .filter(|index| pg_sys::enable_indexscan && is_usable(&**index));
+        let indexes = items::<IndexOptInfo>(rel.indexlist);
         let matched = |index: *mut IndexOptInfo| {
-            let relation = pg_sys::index_open((*index).indexoid, pg_sys::NoLock as i32);
-            let ours = IndexRelation::new(relation).map(|index| (index.distance(), index.has_lists()));
-            pg_sys::index_close(relation, pg_sys::NoLock as i32);
-            let ((distance, has_lists), (key, descends, nulls_first)) = (ours?, first_sort_key(root, rel)?);
+            let (distance, has_lists) = usable_index(&*index)?;
+            let (key, descends, nulls_first) = first_sort_key(root, rel)?;
             let measure =
                 Monotone::of(key, index, distance.function).filter(|key| key.falls == descends)?.measure;
             Some(Match { index, distance, has_lists, measure, descends, nulls_first })
         };
-        usable.filter_map(matched).collect()
+        indexes.filter_map(matched).collect()
     }
 }
 
@@ -60,10 +63,7 @@ pub unsafe fn offer(root: &mut PlannerInfo, rel: &mut RelOptInfo, table: pg_sys:
     // SAFETY: the caller's promise.
     unsafe {
         let Some(shape) = Shape::of(root).filter(|_| rel.lateral_relids.is_null()) else { return };
-        let table = pg_sys::table_open(table, pg_sys::NoLock as i32);
-        let is_standard = Heap::is_standard(table);
-        pg_sys::table_close(table, pg_sys::NoLock as i32);
-        for matched in matches(root, rel).into_iter().filter(|_| is_standard) {
+        for matched in matches(root, rel).into_iter().filter(|_| Heap::is_standard_table(table)) {
             let path = search_path(root, rel, &shape, matched);
             pg_sys::add_path(rel, path);
         }
@@ -134,8 +134,8 @@ unsafe fn search_path(
             });
         custom.flags = pg_sys::CUSTOMPATH_SUPPORT_PROJECTION;
         custom.custom_paths = list_of(bitmap.map(|(path, ..)| path));
-        custom.custom_private = list_of([spec.to_list(), expressions.to_list()]);
-        custom.methods = &METHODS.0;
+        custom.custom_private = list_of([pack(&spec), expressions.to_list()]);
+        custom.methods = scan::METHODS.of_path();
         (&raw mut *custom).cast()
     }
 }
@@ -211,7 +211,7 @@ pub unsafe fn bitmap_plans(scans: *mut List) -> *mut List {
 }
 
 #[pg_guard]
-unsafe extern "C-unwind" fn plan(
+pub unsafe extern "C-unwind" fn plan_search(
     _root: *mut PlannerInfo,
     rel: *mut RelOptInfo,
     path: *mut pg_sys::CustomPath,
@@ -229,7 +229,7 @@ unsafe extern "C-unwind" fn plan(
         };
         (node.custom_private, node.custom_exprs) = (spec.ptr_value.cast(), expressions.ptr_value.cast());
         node.custom_plans = bitmap_plans(children);
-        (node.flags, node.methods) = ((*path).flags, scan::methods());
+        (node.flags, node.methods) = ((*path).flags, scan::METHODS.of_plan());
         (&raw mut *node).cast()
     }
 }

@@ -3,11 +3,8 @@
 use super::Expressions;
 use super::node::State;
 use super::search::{Search, Strategy};
-use crate::node_state::Node;
-use crate::nodes::items;
+use crate::custom_scan::{Lines, Node};
 use pgrx::{pg_guard, pg_sys};
-use std::ffi::CString;
-use std::ptr::null;
 use vector_ann_search::index::Effort;
 
 /// Over all the searches of one node.
@@ -46,35 +43,23 @@ pub unsafe extern "C-unwind" fn explain(
     ancestors: *mut pg_sys::List,
     out: *mut pg_sys::ExplainState,
 ) {
-    let c_string = |text: &str| CString::new(text).unwrap_or_default();
-    // SAFETY: the node is ours and has begun; PostgreSQL copies the texts.
+    // SAFETY: the node is ours, and has begun.
     unsafe {
-        let (state, plan) = (Node::<State>::state(node), (*node).ss.ps.plan);
-        let line = |label: &str, text: &str| {
-            pg_sys::ExplainPropertyText(c_string(label).as_ptr(), c_string(text).as_ptr(), out)
-        };
-        let expressions = Expressions::from_list((*plan.cast::<pg_sys::CustomScan>()).custom_exprs);
-        line("Index Name", &state.relation.name());
-        if !expressions.call.is_null() {
-            let names = pg_sys::set_deparse_context_plan((*out).deparse_cxt, plan, ancestors);
-            let qualified = (*out).verbose || items::<pg_sys::Node>((*out).rtable).len() > 1;
-            pg_sys::ExplainPropertyText(
-                c"Order By".as_ptr(),
-                pg_sys::deparse_expression(expressions.call, names, qualified, false),
-                out,
-            );
-        }
+        let (state, lines) = (Node::<State>::state(node), Lines::new(node, ancestors, out));
+        let plan = (*node).ss.ps.plan.cast::<pg_sys::CustomScan>();
+        lines.text("Index Name", &state.relation.name());
+        lines.expression("Order By", Expressions::from_list((*plan).custom_exprs).call);
         if !(*out).analyze {
             return;
         }
         state.finish_search();
-        line("Strategy", &state.totals.strategies.join("; "));
+        lines.text("Strategy", &state.totals.strategies.join("; "));
         let effort = match state.relation.effort() {
             None => "exact".to_owned(),
             Some(Effort::Recall(recall)) => format!("target recall {recall}"),
             Some(Effort::Manual(setting)) => format!("set to {setting}"),
         };
-        line("Effort", &effort);
+        lines.text("Effort", &effort);
         // Under row security, how far a search went would tell how many hidden rows lie near the query.
         let table = (*(*node).ss.ss_currentRelation).rd_id;
         if pg_sys::check_enable_rls(table, pg_sys::InvalidOid, true)
@@ -83,7 +68,7 @@ pub unsafe extern "C-unwind" fn explain(
             for (name, count) in
                 state.totals.work.iter().chain(&[("Rows Checked", state.rows.measurer.checked)])
             {
-                pg_sys::ExplainPropertyInteger(c_string(name).as_ptr(), null(), *count as i64, out);
+                lines.count(name, *count);
             }
         }
     }

@@ -8,7 +8,5 @@ mod search;
 mod spec;
 
 pub use bitmap::Bitmap;
-pub use node::{methods, register, reuse_distance, use_table_slot};
+pub use node::METHODS;
 pub use spec::{Expressions, Spec};
-
-pub const NAME: &std::ffi::CStr = c"Vector Search";

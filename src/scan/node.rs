@@ -1,11 +1,13 @@
 //! The executor's callbacks for the search.
 
-use super::rows::{Hit, Rows};
+use super::rows::Rows;
 use super::search::{Search, Sources};
-use super::{Expressions, NAME, Spec, explain};
+use super::{Expressions, Spec, explain};
+use crate::custom_scan::{
+    Callbacks, Hit, Methods, Node, begin_child, prepare_table_scan, rescan_child, unpack,
+};
 use crate::index::{IndexRelation, OrRaise};
-use crate::node_state::Node;
-use crate::nodes::{in_context, items, list_of, new_node, replaced};
+use crate::nodes::{in_context, items};
 use crate::types::Kind;
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, CustomScanState, Datum, ExprState, TupleTableSlot};
@@ -13,32 +15,17 @@ use std::ptr::null_mut;
 use vector_ann_search::Value;
 use vector_ann_search::index::{Index, Request};
 
-struct Methods(pg_sys::CustomScanMethods, pg_sys::CustomExecMethods);
-// SAFETY: it never changes, and its pointers are to statics.
-unsafe impl Sync for Methods {}
-
-static METHODS: Methods = Methods(
-    pg_sys::CustomScanMethods { CustomName: NAME.as_ptr(), CreateCustomScanState: Some(create) },
-    pg_sys::CustomExecMethods {
-        CustomName: NAME.as_ptr(),
-        BeginCustomScan: Some(begin),
-        ExecCustomScan: Some(next),
-        EndCustomScan: Some(end),
-        ReScanCustomScan: Some(rescan),
-        ExplainCustomScan: Some(explain::explain),
-        // SAFETY: every other field is an optional callback, for which zeros mean none.
-        ..unsafe { std::mem::zeroed() }
+pub static METHODS: Methods = Methods::new(
+    c"Vector Search",
+    Callbacks {
+        plan: crate::planner::plan_search,
+        begin,
+        next,
+        rescan,
+        end,
+        explain: Some(explain::explain),
     },
 );
-
-pub fn methods() -> *const pg_sys::CustomScanMethods {
-    &METHODS.0
-}
-
-pub fn register() {
-    // SAFETY: the methods are static.
-    unsafe { pg_sys::RegisterCustomScanMethods(methods()) };
-}
 
 pub(super) struct State {
     pub spec: Spec,
@@ -56,40 +43,23 @@ pub(super) struct State {
 }
 
 #[pg_guard]
-unsafe extern "C-unwind" fn create(_plan: *mut pg_sys::CustomScan) -> *mut pg_sys::Node {
-    let node = Node::<State>::create(&METHODS.1);
-    #[cfg(not(feature = "pg15"))]
-    // SAFETY: the node starts with a custom scan's state.
-    unsafe {
-        (*node.cast::<CustomScanState>()).slotOps = &raw const pg_sys::TTSOpsBufferHeapTuple;
-    }
-    node
-}
-
-#[pg_guard]
 unsafe extern "C-unwind" fn begin(node: *mut CustomScanState, executor: *mut pg_sys::EState, flags: i32) {
     // SAFETY: the executor has opened the table, and the plan is one that our planner made.
     unsafe {
         let scan = &mut (*node).ss;
         let plan = &*scan.ps.plan.cast::<pg_sys::CustomScan>();
-        let (spec, expressions) =
-            (Spec::from_list(plan.custom_private), Expressions::from_list(plan.custom_exprs));
-        use_table_slot(scan);
+        let spec: Spec = unpack(plan.custom_private);
+        let expressions = Expressions::from_list(plan.custom_exprs);
         // A row that is checked again after a concurrent update does not come from the search.
-        if !scan.ps.ps_ProjInfo.is_null()
-            && !expressions.call.is_null()
-            && (*executor).es_epq_active.is_null()
-        {
-            reuse_distance(scan, expressions.call);
-        }
+        prepare_table_scan(
+            scan,
+            if (*executor).es_epq_active.is_null() { expressions.call } else { null_mut() },
+        );
 
         let entry =
             items::<pg_sys::RangeTblEntry>((*executor).es_range_table).nth(plan.scan.scanrelid as usize - 1);
         let lock = entry.map_or(pg_sys::AccessShareLock as i32, |entry| (*entry).rellockmode);
         let relation = IndexRelation::new(pg_sys::index_open(spec.index, lock)).expect("the index is ours");
-        let bitmap =
-            items(plan.custom_plans).next().map(|source| pg_sys::ExecInitNode(source, executor, flags));
-        (*node).custom_ps = list_of(bitmap);
         let arguments = [expressions.query, expressions.rows, expressions.bound];
         let state = State {
             spec,
@@ -99,48 +69,11 @@ unsafe extern "C-unwind" fn begin(node: *mut CustomScanState, executor: *mut pg_
             arguments: arguments.map(|argument| pg_sys::ExecInitExpr(argument.cast(), &mut scan.ps)),
             arguments_context: pg_sys::CreateExprContext(executor),
             rows: Rows::new(scan, expressions, spec.function),
-            bitmap: bitmap.unwrap_or(null_mut()),
+            bitmap: begin_child(node, flags),
             search: None,
             totals: explain::Totals::default(),
         };
         Node::begin(node, state);
-    }
-}
-
-/// Gives a custom scan the kind of slot that its table fills.
-///
-/// # Safety
-/// The scan is about to begin.
-pub unsafe fn use_table_slot(scan: &mut pg_sys::ScanState) {
-    // SAFETY: the executor has opened the table.
-    unsafe {
-        let slot_kind = pg_sys::table_slot_callbacks(scan.ss_currentRelation);
-        if (*scan.ss_ScanTupleSlot).tts_ops != slot_kind {
-            // Expressions are compiled for one kind of slot.
-            pg_sys::ExecInitScanTupleSlot(scan.ps.state, scan, (*scan.ss_currentRelation).rd_att, slot_kind);
-            pg_sys::ExecAssignScanProjectionInfo(scan);
-            scan.ps.qual = pg_sys::ExecInitQual((*scan.ps.plan).qual, &mut scan.ps);
-        }
-    }
-}
-
-/// Makes the output take the distance that the search has measured, which spares a second trip to TOAST.
-/// It travels in the place that an expression context has for a domain's value.
-///
-/// # Safety
-/// The scan is about to begin, and has a projection.
-pub unsafe fn reuse_distance(scan: &mut pg_sys::ScanState, call: *mut pg_sys::Node) {
-    let measured = new_node::<pg_sys::CoerceToDomainValue>();
-    (measured.typeId, measured.typeMod, measured.location) = (pg_sys::FLOAT8OID, -1, -1);
-    // SAFETY: the new columns have the types of the old, so they suit the same slots.
-    unsafe {
-        let columns = replaced((*scan.ps.plan).targetlist.cast(), call, (&raw mut *measured).cast()).cast();
-        let (context, output, input) = (
-            scan.ps.ps_ExprContext,
-            scan.ps.ps_ResultTupleSlot,
-            (*scan.ss_ScanTupleSlot).tts_tupleDescriptor,
-        );
-        scan.ps.ps_ProjInfo = pg_sys::ExecBuildProjectionInfo(columns, context, output, &mut scan.ps, input);
     }
 }
 
@@ -205,12 +138,11 @@ unsafe extern "C-unwind" fn next(node: *mut CustomScanState) -> *mut TupleTableS
         unsafe {
             let context = &mut *(*scan).ps.ps_ExprContext;
             let (state, snapshot) = (Node::<State>::state(scan.cast()), (*(*scan).ps.state).es_snapshot);
-            let Some(Hit { distance, .. }) = state.relation.guard(|| state.advance(snapshot)) else {
+            let Some(hit) = state.relation.guard(|| state.advance(snapshot)) else {
                 return null_mut();
             };
-            context.domainValue_datum = distance.unwrap_or(0.0).to_bits().into();
-            (context.domainValue_isNull, context.ecxt_scantuple) =
-                (distance.is_none(), (*scan).ss_ScanTupleSlot);
+            hit.hand_over(context);
+            context.ecxt_scantuple = (*scan).ss_ScanTupleSlot;
             (*scan).ss_ScanTupleSlot
         }
     }
@@ -237,17 +169,8 @@ unsafe extern "C-unwind" fn next(node: *mut CustomScanState) -> *mut TupleTableS
 unsafe extern "C-unwind" fn rescan(node: *mut CustomScanState) {
     // SAFETY: the node has begun.
     unsafe {
-        let (state, changed) = (Node::<State>::state(node), (*node).ss.ps.chgParam);
-        state.finish_search();
-        if !state.bitmap.is_null() {
-            if !changed.is_null() {
-                pg_sys::UpdateChangedParamSet(state.bitmap, changed);
-            }
-            // With changed parameters it starts again by itself when it is next run.
-            if (*state.bitmap).chgParam.is_null() {
-                pg_sys::ExecReScan(state.bitmap);
-            }
-        }
+        Node::<State>::state(node).finish_search();
+        rescan_child(node);
         pg_sys::ExecScanReScan(&mut (*node).ss);
     }
 }

@@ -1,17 +1,10 @@
 //! Tests a table's rows against the filter, and measures the distances of those that pass.
 
 use super::Expressions;
-use crate::nodes::in_context;
-use crate::storage::{Detoaster, Heap};
+use crate::custom_scan::Hit;
+use crate::storage::{Detoaster, Heap, Row};
 use pgrx::pg_sys::{self, Datum, ExprState};
 use vector_ann_search::Tid;
-
-/// A row that passed, by the version that is visible. Its distance is `None` for NULL.
-#[derive(Clone, Copy)]
-pub struct Hit {
-    pub tid: Tid,
-    pub distance: Option<f64>,
-}
 
 pub struct Rows {
     pub heap: Heap,
@@ -19,7 +12,9 @@ pub struct Rows {
 }
 
 pub struct Measurer {
-    pub node: *mut pg_sys::PlanState,
+    node: *mut pg_sys::PlanState,
+    pub row: Row,
+    pub filter: *mut ExprState,
     column: *mut ExprState,
     function: pg_sys::FmgrInfo,
     detoaster: Detoaster,
@@ -37,10 +32,13 @@ impl Rows {
             let (node, mut function) = (&raw mut scan.ps, pg_sys::FmgrInfo::default());
             pg_sys::fmgr_info(distance, &mut function);
             let column = pg_sys::ExecInitExpr(expressions.column.cast(), node);
+            (*scan.ps.ps_ExprContext).ecxt_scantuple = scan.ss_ScanTupleSlot;
             Rows {
                 heap: Heap::new(scan.ss_currentRelation, (*scan.ps.state).es_snapshot, scan.ss_ScanTupleSlot),
                 measurer: Measurer {
                     node,
+                    row: Row::new(scan.ps.ps_ExprContext),
+                    filter: scan.ps.qual,
                     column,
                     function,
                     detoaster: Detoaster::new(),
@@ -65,43 +63,28 @@ impl Rows {
 impl Measurer {
     /// The row that `heap` has loaded, if it passes. The filter comes first: it may be row security.
     pub fn test_and_measure(&mut self, heap: &Heap) -> Option<Hit> {
-        // SAFETY: the promise made to `Rows::new`.
-        unsafe {
-            let (node, context) = (&mut *self.node, (*self.node).ps_ExprContext);
-            if !(*(*context).ecxt_per_tuple_memory).isReset {
-                pg_sys::MemoryContextReset((*context).ecxt_per_tuple_memory);
-            }
-            (*context).ecxt_scantuple = heap.slot;
-            if !node.qual.is_null() && !pg_sys::ExecQual(node.qual, context) {
-                node.instrument.as_mut().into_iter().for_each(|counts| counts.nfiltered1 += 1.0);
-                self.checked += 1;
-                return None;
-            }
+        self.row.reset();
+        if self.row.passes(self.filter) {
+            return Some(self.measure(heap));
         }
-        Some(self.measure(heap))
+        // SAFETY: the promise made to `Rows::new`.
+        if let Some(counts) = unsafe { (*self.node).instrument.as_mut() } {
+            counts.nfiltered1 += 1.0;
+        }
+        self.checked += 1;
+        None
     }
 
-    /// The row that `heap` has loaded, which has passed.
+    /// The version of the row that `heap` has loaded, which has passed.
     pub fn measure(&mut self, heap: &Heap) -> Hit {
         self.checked += 1;
-        // SAFETY: the promise made to `Rows::new`; the function takes two values of the column's type.
-        unsafe {
-            let context = (*self.node).ps_ExprContext;
-            if !(*(*context).ecxt_per_tuple_memory).isReset {
-                pg_sys::MemoryContextReset((*context).ecxt_per_tuple_memory);
-            }
-            let (_context, mut is_null) = (in_context((*context).ecxt_per_tuple_memory), false);
-            let value = pg_sys::ExecEvalExpr(self.column, context, &mut is_null);
-            let distance = self.query.filter(|_| !is_null).map(|query| {
-                let distance = pg_sys::FunctionCall2Coll(
-                    &mut self.function,
-                    pg_sys::InvalidOid,
-                    self.detoaster.fetch(value),
-                    query,
-                );
-                f64::from_bits(distance.value() as u64)
-            });
-            Hit { tid: heap.loaded(), distance }
-        }
+        self.row.reset();
+        // SAFETY: the function takes two values of the column's type.
+        let distance = self.row.with(self.column, |value| unsafe {
+            let (query, value) = (self.query?, self.detoaster.fetch(value?));
+            let distance = pg_sys::FunctionCall2Coll(&mut self.function, pg_sys::InvalidOid, value, query);
+            Some(f64::from_bits(distance.value() as u64))
+        });
+        Hit { tid: heap.loaded(), distance }
     }
 }

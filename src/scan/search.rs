@@ -6,7 +6,8 @@
 
 use super::Spec;
 use super::bitmap::Bitmap;
-use super::rows::{Hit, Rows};
+use super::rows::Rows;
+use crate::custom_scan::Hit;
 use crate::settings::{FILTER_STRATEGY, FilterStrategy};
 use pgrx::pg_sys;
 use std::cmp::Ordering;
@@ -176,7 +177,7 @@ impl Search {
         let keep = if spec.is_bounded && !spec.ties { self.request.k.max(1) } else { usize::MAX };
         let (mut hits, mut cutoff) = (Vec::new(), None);
         self.returned.sort_unstable();
-        let node = measurer.node;
+        let (filter, context) = (measurer.filter, measurer.row.context());
         let mut visit = |hit: Option<Hit>| -> Result<()> {
             let is_new = |hit: &Hit| self.returned.binary_search(&hit.tid).is_err();
             if let Some(hit) = hit.filter(is_new)
@@ -196,10 +197,8 @@ impl Search {
                 .fetch_each(bitmap.rows.members(), |_| visit(measurer.test_and_measure(heap)))
                 .map(|()| Strategy::ExactByBitmap)?,
             // SAFETY: the node is the search's own.
-            None => unsafe {
-                heap.scan((*node).qual, (*node).ps_ExprContext, 64, || visit(Some(measurer.measure(heap))))
-            }
-            .map(|()| Strategy::ExactByTable)?,
+            None => unsafe { heap.scan(filter, context, 64, || visit(Some(measurer.measure(heap)))) }
+                .map(|()| Strategy::ExactByTable)?,
         };
         hits.sort_unstable_by(|a, b| order(b, a));
         (self.ready, self.parts, self.bag) = (hits, Vec::new(), Vec::new());

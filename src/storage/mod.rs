@@ -2,15 +2,18 @@
 
 mod buffers;
 mod heap;
+mod heap_scan;
 mod job;
 mod pins;
 mod reserve;
+mod row;
 mod statistics;
 mod toast;
 
 pub use buffers::Buffers;
 pub use heap::{Heap, item_pointer, tid_of};
 pub use job::{Work, with_job};
+pub use row::Row;
 pub use statistics::count_scan;
 pub use toast::Detoaster;
 

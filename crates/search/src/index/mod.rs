@@ -3,13 +3,17 @@
 mod build;
 mod check;
 mod method;
+mod nearest;
 mod rank;
+mod retries;
 mod sweep;
 
 pub use build::Builder;
 pub use check::{Audit, Entries, Fault, check_pages};
 pub use method::{Candidates, Effort, Facts, Method, MethodId, Options, Want};
-pub use rank::{Found, Halt, Nearest, Ranker, Request, Verifier};
+pub use nearest::{Found, Nearest};
+pub use rank::{Halt, Ranker, Request, Verifier};
+pub use retries::Retries;
 pub use sweep::Sweep;
 
 use crate::codec::{Codec, Frame, Metric, Uncoded};
@@ -205,32 +209,5 @@ impl Index {
         }
         facts.pages.push(("free", Usage::read(self.store())?.free_pages() as usize));
         Ok(facts)
-    }
-}
-
-/// Tells a page that VACUUM reused under a reader from one that is damaged.
-#[derive(Default)]
-pub struct Retries {
-    frees: Option<u32>,
-}
-
-impl Retries {
-    /// Returns `Ok` if reading again from the current version can get past `error`.
-    pub fn allow(&mut self, store: &dyn Store, error: Error) -> Result<()> {
-        let Error::Reused(block) = error else { return Err(error) };
-        let frees = Some(Usage::read(store)?.frees);
-        if std::mem::replace(&mut self.frees, frees) == frees {
-            return Err(Error::Damaged(block, "it does not belong to what points at it"));
-        }
-        Ok(())
-    }
-
-    pub fn run<T>(&mut self, store: &dyn Store, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
-        loop {
-            match attempt() {
-                Ok(done) => return Ok(done),
-                Err(error) => self.allow(store, error)?,
-            }
-        }
     }
 }
