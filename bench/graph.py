@@ -1,19 +1,34 @@
-"""Times knn_graph beside Faiss, whose time includes its index as ours does."""
+"""Times knn_graph beside Faiss and pynndescent, whose times include their indexes as ours does."""
 
 from functools import partial
 
 import faiss
 import numpy as np
+from pynndescent import NNDescent
 
 from bench.client import timed
 from bench.curves import Point, recall, speed_at, sweep
 from bench.engines import list_count, probe_steps
 from bench.faiss_join import RERANK_FACTORS, TRAINING_ROWS
 from bench.scratch import chosen_set, database_with, print_table
+from bench.sources import Array
 
 K, RECALL, CHECKED = 10, 0.95, 1000
 # Faiss's searches are timed on this many rows and scaled up.
 TIMED = 20_000
+
+# pynndescent has no setting for its recall but the number of neighbours that it keeps.
+KEPT_NEIGHBOURS = (16, 20, 25, 31, 41, 61)
+
+
+def descent_seconds(base: Array, truth: Array) -> float | None:
+    def point(rows: Array, kept: int) -> Point:
+        seconds, index = timed(lambda: NNDescent(rows, n_neighbors=kept, random_state=0, n_jobs=-1))
+        return Point(recall(index.neighbor_graph[0][:CHECKED, 1 : K + 1], truth), 1 / seconds)
+
+    point(np.array(base[:5000]), K + 1)  # compiles it
+    speed = speed_at(sweep(KEPT_NEIGHBOURS, partial(point, np.array(base)), RECALL), RECALL)
+    return speed and 1 / speed
 
 
 def main() -> None:
@@ -42,6 +57,8 @@ def main() -> None:
         ["knn_graph", f"{ours:.1f}", f"{recall(found, truth):.3f}"],
         [f"Faiss, {build:.0f} s of it building", f"{build + len(base) / speed:.1f}", RECALL],
     ]
+    descent = descent_seconds(base, truth)
+    rows.append(["pynndescent", f"{descent:.1f}" if descent else "not reached", RECALL])
     print_table(["", "seconds", "recall"], rows)
 
 

@@ -167,6 +167,30 @@ def test_a_graph_in_many_batches(db):
             assert recall(pairs(found), pairs(truth)) > 0.93
 
 
+@pytest.mark.parametrize(
+    ("rows", "metric"),
+    [
+        ("id, v", "l2"),
+        ("id / 2, v", "l2"),
+        ("id::text, CASE WHEN id % 900 = 5 THEN v - v ELSE v END", "cosine"),
+    ],
+)
+def test_a_large_graph(db, rows, metric):
+    """Large enough for pairs to serve both their rows; with keys that repeat, and rows of zeros."""
+    with db.transaction(force_rollback=True):
+        make_table(db, "many", 9000, seed=3)
+        key = "NULL::text" if "text" in rows else "NULL::int"
+        graph = f"SELECT * FROM knn_graph({key}, %s, k => 4, metric => '{metric}', recall => %s)"
+        side = f"SELECT {rows} FROM many"
+        truth, found = (db.execute(graph, [side, asked]).fetchall() for asked in (1.0, 0.95))
+    assert [(row[0], row[3]) for row in found] == [(row[0], row[3]) for row in truth]
+    assert all(row[0] != row[1] for row in found)
+    assert not any(ours[2] < exact[2] for ours, exact in zip(found, truth, strict=True))
+    assert (
+        0.93 < len(set(row[:3] for row in found) & set(row[:3] for row in truth)) / len(truth) < 1
+    )
+
+
 def test_explain(db):
     told = explain(db, "SELECT title, v FROM users", ITEMS, ", method => 'pq_verify', pvf => 12")
     assert "lists" in told["plan"]

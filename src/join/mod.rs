@@ -1,6 +1,7 @@
 //! `knn_join`, `knn_graph` and `knn_join_explain`.
 
 mod arguments;
+mod exclude;
 pub mod explain;
 mod indexed;
 mod keys;
@@ -12,7 +13,7 @@ mod stored;
 pub mod table;
 mod targets;
 
-pub use run::with_spare_rows;
+pub use exclude::with_spare_rows;
 
 use crate::fmgr::Call;
 use arguments::{Arguments, KeyTypes};

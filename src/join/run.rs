@@ -1,6 +1,7 @@
 //! Runs the two SELECTs, and hands their rows to the join a batch at a time.
 
 use super::arguments::Arguments;
+use super::exclude::{exclude, with_spare_rows};
 use super::keys::{Equality, Keys};
 use super::partitions::{Partitions, with_share_of_time};
 use super::running::Running;
@@ -13,8 +14,7 @@ use crate::storage::{Work, with_job};
 use pgrx::pg_sys::{self, Datum};
 use std::time::Instant;
 use vector_ann_search::index::Found;
-use vector_ann_search::job::Job;
-use vector_ann_search::join::{Join, Key, Layout, Queries, Report, Settings, Source};
+use vector_ann_search::join::{Graph, Join, Key, Layout, Queries, Report, Settings, Source};
 
 /// Takes a query's key, a target's key, their distance and the target's rank.
 pub type Emit<'a> = &'a mut dyn FnMut(Option<Datum>, Option<Datum>, f64, i32);
@@ -24,12 +24,6 @@ pub struct Outcome {
     /// Those that the join could use.
     pub indexes: Vec<String>,
     pub hides_rows: bool,
-}
-
-/// Asks for `k` rows in place of `settings.k`, of which the others may be dropped. Those are likely to be
-/// found, so the recall must be higher for the rest to get theirs.
-pub fn with_spare_rows(settings: Settings, k: usize) -> Settings {
-    Settings { k, recall: 1.0 - (1.0 - settings.recall) * settings.k as f32 / k as f32, ..settings }
 }
 
 pub fn run(arguments: &Arguments, emit: Emit) -> Outcome {
@@ -68,6 +62,10 @@ pub fn run(arguments: &Arguments, emit: Emit) -> Outcome {
         let mut stored_targets = stored.as_ref();
         let source: &mut dyn Source =
             if let Some(stored) = &mut stored_targets { stored } else { &mut targets };
+        let mut own_time = Report::default();
+        let graph =
+            (is_graph && layout == Layout::Dense).then(|| Graph::find(wanted, source, job, &mut own_time));
+        let mut graph = graph.and_then(|graph| graph.or_raise(None));
         let mut join = Join::new(settings, source, index.as_ref(), job);
         // SAFETY: the plan has been started.
         join.expected_queries = unsafe { (*(*(*query_rows.description).plannedstmt).planTree).plan_rows };
@@ -93,26 +91,30 @@ pub fn run(arguments: &Arguments, emit: Emit) -> Outcome {
             equality.as_ref().is_some_and(|equal| equal.holds((query_keys, query), (&target_keys, target)))
         };
 
-        let (mut own_time, mut batch, mut ahead) =
-            (Report::default(), Queries::new(layout), Queries::new(layout));
-        let mut pending = next_query(&mut ahead);
-        while let Some(first) = pending {
-            let (start, mut keys) = (Instant::now(), vec![first]);
-            batch.clear();
-            batch.push(ahead.get(0)).or_raise(None);
-            while !batch.is_full(&settings, job.memory)
-                && let Some(key) = next_query(&mut batch)
-            {
-                keys.push(key);
-            }
-            ahead.clear();
-            pending = batch.is_full(&settings, job.memory).then(|| next_query(&mut ahead)).flatten();
-            own_time.spent("read queries", start);
-
-            let mut answers = answer(&batch, settings, pending.is_none());
+        let (mut batch, mut ahead) = (Queries::new(layout), Queries::new(layout));
+        let mut pending = graph.is_none().then(|| next_query(&mut ahead)).flatten();
+        loop {
+            let (keys, mut answers, asked) = if let Some(graph) = &mut graph {
+                let Some((keys, answers)) = graph.next_batch(&mut batch).or_raise(None) else { break };
+                (keys, answers, 0)
+            } else {
+                let Some(first) = pending else { break };
+                let (start, mut keys) = (Instant::now(), vec![first]);
+                batch.clear();
+                batch.push(ahead.get(0)).or_raise(None);
+                while !batch.is_full(&settings, job.memory)
+                    && let Some(key) = next_query(&mut batch)
+                {
+                    keys.push(key);
+                }
+                ahead.clear();
+                pending = batch.is_full(&settings, job.memory).then(|| next_query(&mut ahead)).flatten();
+                own_time.spent("read queries", start);
+                (keys, answer(&batch, settings, pending.is_none()), settings.k)
+            };
             if arguments.exclude_self {
                 let is_self = |at: usize, target: Key| is_self(keys[at], target);
-                exclude(&mut answers, &batch, wanted, job, is_self, |batch, asked| {
+                exclude(&mut answers, asked, &batch, wanted, job, is_self, |batch, asked| {
                     answer(batch, asked, true)
                 });
             }
@@ -135,44 +137,4 @@ pub fn run(arguments: &Arguments, emit: Emit) -> Outcome {
         query_rows.close();
         Outcome { report, indexes, hides_rows: target_side.hides_rows() }
     })
-}
-
-/// Takes each query's own key out of its answer, which has one spare row. Where several targets have
-/// that key, the query is asked again for more.
-fn exclude(
-    answers: &mut [Vec<Found>],
-    queries: &Queries,
-    wanted: Settings,
-    job: &Job,
-    is_self: impl Fn(usize, Key) -> bool,
-    mut ask: impl FnMut(&Queries, Settings) -> Vec<Vec<Found>>,
-) {
-    let is_short = |at: usize, answer: &mut Vec<Found>, asked: usize| {
-        job.host.poll();
-        let was_full = answer.len() == asked;
-        answer.retain(|target| !is_self(at, target.tid));
-        answer.truncate(wanted.k);
-        answer.shrink_to(wanted.k + 1);
-        was_full && answer.len() < wanted.k
-    };
-    let mut asked = wanted.k + 1;
-    let mut short: Vec<usize> =
-        (0..answers.len()).filter(|at| is_short(*at, &mut answers[*at], asked)).collect();
-    while !short.is_empty() {
-        asked *= 4;
-        let (settings, mut todo) = (with_spare_rows(wanted, asked), std::mem::take(&mut short).into_iter());
-        while todo.len() > 0 {
-            let (mut batch, mut members) = (Queries::new(queries.layout()), Vec::new());
-            while (batch.is_empty() || !batch.is_full(&settings, job.memory / 2))
-                && let Some(at) = todo.next()
-            {
-                batch.push(queries.get(at as u32)).or_raise(None);
-                members.push(at);
-            }
-            for (at, answer) in members.into_iter().zip(ask(&batch, settings)) {
-                answers[at] = answer;
-                short.extend(is_short(at, &mut answers[at], asked).then_some(at));
-            }
-        }
-    }
 }

@@ -1,7 +1,7 @@
-//! Threads, memory, progress and temporary files for a long job.
+//! Threads, memory and progress for a long job.
 
 use super::reserve::Reserve;
-use crate::nodes::in_context;
+use super::temp_file::File;
 use crate::settings::JOIN_MEMORY;
 use pgrx::pg_sys;
 use rayon::{ThreadBuilder, ThreadPoolBuilder};
@@ -30,7 +30,7 @@ pub enum Work {
 /// Runs `run` with what the settings allow for `work`. Its threads have ended by the time it returns.
 pub fn with_job<T>(work: Work, run: impl FnOnce(&Job) -> T) -> T {
     // SAFETY: plain reads of settings, on the backend's thread.
-    let (helpers, kilobytes, context) = unsafe {
+    let (helpers, kilobytes) = unsafe {
         let (helpers, kilobytes) = match work {
             Work::Join => (pg_sys::max_parallel_workers_per_gather, JOIN_MEMORY.get()),
             _ if pg_sys::MyBackendType != pg_sys::BackendType::B_AUTOVAC_WORKER => {
@@ -40,19 +40,14 @@ pub fn with_job<T>(work: Work, run: impl FnOnce(&Job) -> T) -> T {
                 (0, if autovacuum_work_mem < 0 { pg_sys::maintenance_work_mem } else { autovacuum_work_mem })
             }
         };
-        (helpers.min(pg_sys::max_parallel_workers) as usize, kilobytes as usize, pg_sys::CurrentMemoryContext)
+        (helpers.min(pg_sys::max_parallel_workers) as usize, kilobytes as usize)
     };
     static CORES: LazyLock<usize> =
         LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
     let helpers = helpers.min(*CORES - 1);
     let _reserve = Reserve::new(helpers);
-    let host = Backend {
-        work,
-        context,
-        began: Instant::now(),
-        waiting: RefCell::default(),
-        running: RefCell::default(),
-    };
+    let host =
+        Backend { work, began: Instant::now(), waiting: RefCell::default(), running: RefCell::default() };
     let hold_back = |thread| {
         host.waiting.borrow_mut().push(thread);
         Ok(())
@@ -87,8 +82,6 @@ impl Drop for BlockedSignals {
 
 struct Backend {
     work: Work,
-    /// Where files are allocated: a file may be opened while a row's short-lived context is current.
-    context: pg_sys::MemoryContext,
     began: Instant,
     waiting: RefCell<Vec<ThreadBuilder>>,
     running: RefCell<Vec<JoinHandle<()>>>,
@@ -135,52 +128,6 @@ impl Host for Backend {
     }
 
     fn temp_file(&self) -> Box<dyn TempFile> {
-        // SAFETY: the context outlasts the job, and the transaction closes a file that an error leaves open.
-        unsafe {
-            let _context = in_context(self.context);
-            Box::new(File(pg_sys::BufFileCreateTemp(false)))
-        }
-    }
-}
-
-struct File(*mut pg_sys::BufFile);
-
-impl File {
-    fn seek(&self, offset: u64) {
-        // A `BufFile` is a series of files of this size, and seeks to the very end of one as well.
-        const SEGMENT: u64 = 1 << 30;
-        let segment = offset.saturating_sub(1) / SEGMENT;
-        // SAFETY: the file is open.
-        if unsafe {
-            pg_sys::BufFileSeek(self.0, segment as i32, (offset - segment * SEGMENT) as i64, libc::SEEK_SET)
-        } != 0
-        {
-            raise!(ERRCODE_IO_ERROR, "could not seek to byte {offset} of a temporary file");
-        }
-    }
-}
-
-impl TempFile for File {
-    fn write_at(&self, offset: u64, bytes: &[u8]) {
-        self.seek(offset);
-        // SAFETY: the file is open, and only reads from `bytes`.
-        unsafe { pg_sys::BufFileWrite(self.0, bytes.as_ptr().cast_mut().cast(), bytes.len()) };
-    }
-
-    fn read_at(&self, offset: u64, bytes: &mut [u8]) {
-        self.seek(offset);
-        // SAFETY: the file is open, and `bytes` has room.
-        if unsafe { pg_sys::BufFileRead(self.0, bytes.as_mut_ptr().cast(), bytes.len()) } != bytes.len() {
-            raise!(ERRCODE_IO_ERROR, "could not read {} bytes from a temporary file", bytes.len());
-        }
-    }
-}
-
-impl Drop for File {
-    fn drop(&mut self) {
-        if !std::thread::panicking() {
-            // SAFETY: the file is open, and is not used again.
-            unsafe { pg_sys::BufFileClose(self.0) };
-        }
+        Box::new(File::new())
     }
 }

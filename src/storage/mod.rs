@@ -8,6 +8,7 @@ mod pins;
 mod reserve;
 mod row;
 mod statistics;
+mod temp_file;
 mod toast;
 
 pub use buffers::Buffers;

@@ -195,6 +195,33 @@ fn strip<L: Lanes, const G: usize>(
     G
 }
 
+/// A loop over a tile's queries, unrolled by hand: as a loop it would move the sums through memory.
+macro_rules! for_each_query {
+    ($q:ident < $count:ident, $body:expr) => {
+        for_each_query!($q < $count, $body, 0 1 2 3 4 5)
+    };
+    ($q:ident < $count:ident, $body:expr, $($value:literal)*) => {
+        $(if $value < $count {
+            let $q = $value % $count;
+            $body;
+        })*
+    };
+}
+
+#[inline(always)]
+fn scores_of<L: Lanes>(
+    sums: L::Sums,
+    scale: f32,
+    scales: &[f32; LANES],
+    biases: &[f32; LANES],
+) -> [f32; LANES] {
+    let (dots, mut scores) = (L::totals(sums), [0.0; LANES]);
+    for lane in 0..LANES {
+        scores[lane] = biases[lane] - scale * (scales[lane] * dots[lane] as f32);
+    }
+    scores
+}
+
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "plain counted loops unroll into registers")]
 fn tile<L: Lanes, const Q: usize, const G: usize>(
@@ -205,6 +232,8 @@ fn tile<L: Lanes, const Q: usize, const G: usize>(
     sink: &mut Sink,
 ) -> usize {
     let depth = panel.lines_per_group;
+    // Knowing that the loop runs, the compiler keeps the sums in registers from the start.
+    assert!(depth > 0);
     if group == 0 {
         // The probes of a join lie all over memory.
         probes.iter().skip(first + Q).take(Q).for_each(|next| crate::prefetch(next.code.as_bytes()));
@@ -231,24 +260,31 @@ fn tile<L: Lanes, const Q: usize, const G: usize>(
     }
 
     let (scales, biases) = (&panel.scales[group..group + G], &panel.biases[group..group + G]);
-    let (mut scores, mut masks) = ([[[0.0; LANES]; G]; Q], [0u64; Q]);
-    for q in 0..Q {
-        for g in 0..G {
-            let dots = L::totals(sums[q][g]);
-            for lane in 0..LANES {
-                scores[q][g][lane] =
-                    biases[g][lane] - probes[q].scale * (scales[g][lane] * dots[lane] as f32);
-            }
-            masks[q] |= (L::at_most(&scores[q][g], probes[q].limit) as u64) << (LANES * g);
-        }
-    }
+    let mut scores = [[[0.0; LANES]; G]; Q];
     let hit = match sink {
         Sink::Hits(hit) => hit,
         Sink::All { scores: all, stride } => {
-            (0..Q).for_each(|q| all[(first + q) * *stride + group..][..G].copy_from_slice(&scores[q]));
+            let (all, stride) = (&mut all[first * *stride + group..], *stride);
+            assert!(all.len() >= (Q - 1) * stride + G);
+            for_each_query!(
+                q < Q,
+                for g in 0..G {
+                    let scores = scores_of::<L>(sums[q][g], probes[q].scale, &scales[g], &biases[g]);
+                    // SAFETY: the assertion covers the last of these places.
+                    unsafe { *all.get_unchecked_mut(q * stride + g) = scores };
+                }
+            );
             return Q;
         }
     };
+    let mut masks = [0u16; Q];
+    for_each_query!(
+        q < Q,
+        for g in 0..G {
+            scores[q][g] = scores_of::<L>(sums[q][g], probes[q].scale, &scales[g], &biases[g]);
+            masks[q] |= L::at_most(&scores[q][g], probes[q].limit);
+        }
+    );
     if masks.iter().fold(0, |any, mask| any | mask) != 0 {
         for q in (0..Q).filter(|q| masks[*q] != 0) {
             for (g, scores) in scores[q].iter().enumerate() {

@@ -1,5 +1,7 @@
 //! Hands out the smallest of many scores, in order, without sorting the rest.
 
+use crate::lanes::Lanes;
+use crate::{LANES, set_bits};
 use std::cmp::Reverse;
 use std::collections::binary_heap::PeekMut;
 use std::collections::{BinaryHeap, TryReserveError};
@@ -103,6 +105,28 @@ dispatch! {
     }
 }
 
+dispatch! {
+    /// Fills `near` with the places where a score and `offset` add up to no more than `limit`, or than that
+    /// place's own limit. NaN is never near.
+    pub fn near_either<L>(scores: &[[f32; LANES]], offset: f32, limit: f32, limits: &[[f32; LANES]], near: &mut Vec<u32>) {
+        near.clear();
+        for (group, (scores, limits)) in scores.chunks_exact(2).zip(limits.chunks_exact(2)).enumerate() {
+            let mut mask = 0;
+            for half in 0..2 {
+                let mut over = [0.0; LANES];
+                for lane in 0..LANES {
+                    let higher = if limits[half][lane] > limit { limits[half][lane] } else { limit };
+                    over[lane] = scores[half][lane] + offset - higher;
+                }
+                mask |= (L::at_most(&over, 0.0) as u32) << (LANES * half);
+            }
+            if mask != 0 {
+                near.extend(set_bits(mask).map(|place| (group * GROUP + place) as u32));
+            }
+        }
+    }
+}
+
 /// Where a hash table of `len` entries, a power of two, keeps `key` unless another was there first.
 #[inline(always)]
 pub fn home(key: u32, len: usize) -> usize {
@@ -126,6 +150,20 @@ dispatch! {
 mod tests {
     use super::*;
     use crate::testing::{floats, on_every_level};
+
+    #[test]
+    fn finds_the_scores_within_either_limit() {
+        let (mut scores, mut limits) = (floats(2, 3 * GROUP), floats(3, 3 * GROUP));
+        scores[90..].fill(f32::NAN);
+        limits[..10].fill(f32::NAN);
+        let near = on_every_level(|| {
+            let mut near = vec![7];
+            near_either(scores.as_chunks().0, 0.25, -0.25, limits.as_chunks().0, &mut near);
+            near
+        });
+        let expected = (0..90).filter(|at| scores[*at as usize] + 0.25 <= limits[*at as usize].max(-0.25));
+        assert_eq!(near, expected.collect::<Vec<u32>>());
+    }
 
     #[test]
     fn hands_out_every_number_in_order() {

@@ -69,6 +69,11 @@ impl<'a> Row<'a> {
         record
     }
 
+    #[inline]
+    pub fn prefetch(self) {
+        vector_ann_kernels::prefetch(self.code.as_bytes());
+    }
+
     pub fn decode(self) -> Vec<f32> {
         let mut point = vec![0.0; self.code.len()];
         int8::add_scaled(&mut point, self.code, self.scale);

@@ -43,6 +43,10 @@ impl<'a> Spool<'a> {
         self.host.poll();
     }
 
+    pub fn bytes_in_memory(&self) -> usize {
+        self.pending.len()
+    }
+
     pub fn is_in_memory(&self) -> bool {
         self.file.is_none()
     }

@@ -1,6 +1,6 @@
 //! A layered graph whose nodes carry codes of their edges. See `README.md` here.
 
-mod build;
+pub(crate) mod build;
 mod calibration;
 mod check;
 mod copies;

@@ -1,9 +1,9 @@
 //! The order in which a query takes the lists, and what each one costs it.
 
 use crate::query::Query;
-use crate::rows::Rows;
+use crate::rows::{Row, Rows};
 use std::borrow::Cow;
-use vector_ann_kernels::panel::Panel;
+use vector_ann_kernels::panel::{Panel, Probe};
 use vector_ann_kernels::select::{GROUP, Smallest};
 
 #[derive(Clone, Copy)]
@@ -37,7 +37,11 @@ impl<'a> Route<'a> {
     /// `scores` are padded with NaN to whole groups. `reach` is the longest centroid's length.
     pub(super) fn new(scores: Cow<'a, [f32]>, query: &Query, reach: f32) -> Route<'a> {
         let shift = if query.gauge.is_product() { 2.0 * reach - query.gauge.score_of_origin() } else { 0.0 };
-        let (order, own_term) = (Smallest::of(scores.as_chunks().0), query.gauge.own_term());
+        Route::with_terms(scores, query.gauge.own_term(), shift)
+    }
+
+    fn with_terms(scores: Cow<'a, [f32]>, own_term: f32, shift: f32) -> Route<'a> {
+        let order = Smallest::of(scores.as_chunks().0);
         Route { order, scores, own_term, shift, nearest: None, rows: 0.0, last: (f32::NAN, 0.0) }
     }
 
@@ -79,20 +83,33 @@ impl Router {
     /// As many queries as keep their scores in the cache.
     const BATCH: usize = 12;
 
-    pub(super) fn new(rows: &Rows, is_product: bool, reach: f32) -> Router {
+    pub(crate) fn new(rows: &Rows, is_product: bool, reach: f32) -> Router {
         Router { centroids: rows.panel_for(is_product), reach }
     }
 
     /// Calls `follow` with the number and the route of each of the `chosen` queries.
     pub fn for_each(&self, queries: &[Query], chosen: &[u32], mut follow: impl FnMut(usize, Route)) {
-        let stride = self.centroids.len().next_multiple_of(GROUP);
-        let mut scores = vec![f32::NAN; stride * chosen.len().min(Router::BATCH)];
-        for chosen in chosen.chunks(Router::BATCH) {
-            let mut probes: Vec<_> = chosen.iter().map(|at| queries[*at as usize].probe(f32::NAN)).collect();
-            self.centroids.score_all(&mut probes, scores[..stride * chosen.len()].as_chunks_mut().0);
-            for (at, scores) in chosen.iter().zip(scores.chunks(stride)) {
-                follow(*at as usize, Route::new(scores.into(), &queries[*at as usize], self.reach));
-            }
+        let probes = chosen.iter().map(|at| queries[*at as usize].probe(f32::NAN));
+        self.score(probes, |at, scores| {
+            let at = chosen[at] as usize;
+            follow(at, Route::new(scores.into(), &queries[at], self.reach))
+        });
+    }
+
+    /// The same for stored rows, by Euclidean distance.
+    pub fn for_rows(&self, rows: &[Row], mut follow: impl FnMut(usize, Route)) {
+        self.score(rows.iter().map(|row| row.probe(f32::NAN)), |at, scores| {
+            follow(at, Route::with_terms(scores.into(), rows[at].norm_squared, 0.0))
+        });
+    }
+
+    fn score<'a>(&self, probes: impl Iterator<Item = Probe<'a>>, mut visit: impl FnMut(usize, &[f32])) {
+        let (stride, mut probes) = (self.centroids.len().next_multiple_of(GROUP), Vec::from_iter(probes));
+        let mut scores = vec![f32::NAN; stride * probes.len().min(Router::BATCH)];
+        for (batch, probes) in probes.chunks_mut(Router::BATCH).enumerate() {
+            let scores = &mut scores[..stride * probes.len()];
+            self.centroids.score_all(probes, scores.as_chunks_mut().0);
+            (batch * Router::BATCH..).zip(scores.chunks(stride)).for_each(|(at, scores)| visit(at, scores));
         }
     }
 }

@@ -1,9 +1,12 @@
 //! Which queries take which lists.
 
 use crate::Result;
+use crate::error::filled;
 use crate::ivfpq::route::Router;
 use crate::job::Job;
 use crate::query::Query;
+use crate::spool::ranges;
+use std::ops::Range;
 use vector_ann_kernels::set_bits;
 
 /// Queries are handled in groups of one word of bits.
@@ -26,6 +29,21 @@ pub struct Choices(Vec<Vec<u32>>);
 impl Choices {
     pub fn none(queries: usize) -> Choices {
         Choices(vec![Vec::new(); queries.div_ceil(GROUP)])
+    }
+
+    /// `choose` is given a group of the queries, and a function to call with each query and list that it takes.
+    pub fn of(
+        queries: usize,
+        lists: usize,
+        job: &Job,
+        choose: impl Fn(Range<usize>, &mut dyn FnMut(usize, usize)) + Sync,
+    ) -> Result<Choices> {
+        let group = |members| {
+            let mut takers = filled(0u32, lists)?;
+            choose(members, &mut |query, list| takers[list] |= 1 << (query % GROUP));
+            Ok(takers)
+        };
+        job.map(ranges(queries, GROUP), group).map(Choices)
     }
 
     /// Adds the lists within `reach` of the `chosen` queries, which are in order, and returns those that

@@ -28,6 +28,16 @@ pub struct Estimate {
     pub is_whole_table: bool,
 }
 
+/// One pair in the int8 matrix product.
+pub fn pair_nanos(dimensions: f64) -> f64 {
+    let per_nano = match Level::current() {
+        Level::Avx512 => 420.0,
+        Level::Avx2 | Level::Neon => 95.0,
+        Level::Scalar => 8.0,
+    };
+    0.03 + dimensions / per_nano
+}
+
 #[derive(Clone)]
 pub struct Costs {
     settings: Settings,
@@ -68,14 +78,8 @@ impl Costs {
         Costs { queries: queries as f64, ..self.clone() }
     }
 
-    /// One pair in the int8 matrix product.
     fn pair(&self) -> f64 {
-        let per_nano = match Level::current() {
-            Level::Avx512 => 420.0,
-            Level::Avx2 | Level::Neon => 95.0,
-            Level::Scalar => 8.0,
-        };
-        0.03 + self.dimensions / per_nano
+        pair_nanos(self.dimensions)
     }
 
     fn encode(&self) -> f64 {

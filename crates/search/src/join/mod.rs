@@ -9,6 +9,7 @@ mod compare;
 mod confidence;
 mod cost;
 mod direct;
+mod graph;
 mod layout;
 mod lists;
 mod packed;
@@ -23,6 +24,7 @@ mod source;
 mod verify;
 
 pub use cost::Estimate;
+pub use graph::Graph;
 pub use layout::Layout;
 pub use queries::Queries;
 pub use report::Report;

@@ -2,6 +2,7 @@
 
 mod crashes;
 mod damage;
+mod graphs;
 mod hnsw;
 mod ivfpq;
 mod joins;

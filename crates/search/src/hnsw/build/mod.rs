@@ -9,7 +9,7 @@
 
 mod gather;
 mod link;
-mod lists;
+pub(crate) mod lists;
 mod nearest;
 
 use super::copies::add_rows;
