@@ -52,6 +52,7 @@ class Cluster:
         standby_of: "Cluster | None" = None,
     ) -> None:
         self.settings = dict(settings or {})
+        self.port = self.settings.get("port", PORT)
         self.bindir = (installation or Installation()).folder("bindir")
         self._primary = standby_of
         self._account = _server_account()
@@ -124,7 +125,7 @@ class Cluster:
 
     def dsn(self, database: str = "postgres") -> str:
         # The empty hostaddr outranks $PGHOSTADDR, which would lead to another server.
-        address = {"host": str(self.folder), "hostaddr": "", "port": str(PORT)}
+        address = {"host": str(self.folder), "hostaddr": "", "port": str(self.port)}
         return make_conninfo(user="postgres", dbname=database, **address)
 
     def connect(self, database: str = "postgres", **options: Any) -> Connection:

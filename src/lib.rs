@@ -15,6 +15,7 @@ mod nodes;
 mod planner;
 mod scan;
 mod settings;
+mod shards;
 mod storage;
 pub mod types;
 
@@ -27,6 +28,7 @@ pub extern "C-unwind" fn _PG_init() {
     scan::METHODS.register();
     planner::install();
     lateral::install();
+    shards::install();
 }
 
 include!(concat!(env!("OUT_DIR"), "/install_script.rs"));

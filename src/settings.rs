@@ -1,11 +1,15 @@
 //! The settings that users can change.
 
+use crate::shards::settings::on_change;
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, PostgresGucEnum, pg_guard, pg_sys};
 use std::ffi::{CStr, c_int, c_void};
 use vector_ann_kernels::Level;
 use vector_ann_search::ivfpq::MAX_LISTS;
 
-pub static TARGET_RECALL: GucSetting<f64> = GucSetting::<f64>::new(0.95);
+pub const DEFAULT_RECALL: f64 = 0.95;
+pub const MAX_EF_SEARCH: i32 = 100_000;
+
+pub static TARGET_RECALL: GucSetting<f64> = GucSetting::<f64>::new(DEFAULT_RECALL);
 /// In kilobytes.
 pub static JOIN_MEMORY: GucSetting<i32> = GucSetting::<i32>::new(256 << 10);
 pub static ENABLE_KNN_JOIN: GucSetting<bool> = GucSetting::<bool>::new(true);
@@ -68,13 +72,29 @@ fn integer(
     range: (i32, i32),
     flags: GucFlags,
 ) {
-    GucRegistry::define_int_guc(name, purpose, c"", setting, range.0, range.1, GucContext::Userset, flags);
+    let ((least, most), user) = (range, GucContext::Userset);
+    // SAFETY: the hook cannot fail.
+    unsafe {
+        GucRegistry::define_int_guc_with_hooks(
+            name,
+            purpose,
+            c"",
+            setting,
+            least,
+            most,
+            user,
+            flags,
+            None,
+            Some(on_change),
+            None,
+        );
+    }
 }
 
 pub fn define() {
     let (plain, lists) = (GucFlags::default(), MAX_LISTS as i32);
     let purpose = c"The share of the true nearest rows that searches and joins aim to find. 1 is exact.";
-    GucRegistry::define_float_guc(
+    GucRegistry::define_float_guc_with_hooks(
         c"vector_ann.target_recall",
         purpose,
         c"",
@@ -83,10 +103,27 @@ pub fn define() {
         1.0,
         GucContext::Userset,
         plain,
+        None,
+        Some(on_change),
+        None,
     );
     let (name, purpose) =
         (c"vector_ann.filter_strategy", c"Holds searches to one way of dealing with a filter.");
-    GucRegistry::define_enum_guc(name, purpose, c"", &FILTER_STRATEGY, GucContext::Userset, plain);
+    // SAFETY: the hook cannot fail.
+    unsafe {
+        let (setting, user) = (&FILTER_STRATEGY, GucContext::Userset);
+        GucRegistry::define_enum_guc_with_hooks(
+            name,
+            purpose,
+            c"",
+            setting,
+            user,
+            plain,
+            None,
+            Some(on_change),
+            None,
+        );
+    }
     let purpose = c"The memory past which a kNN join works in batches.";
     integer(c"vector_ann.join_memory", purpose, &JOIN_MEMORY, (4 << 10, i32::MAX), GucFlags::UNIT_KB);
     let (name, purpose) =
@@ -103,7 +140,7 @@ pub fn define() {
     integer(c"ivfpq.probes", purpose, &IVFPQ_PROBES, (0, lists), plain);
     integer(c"ivfflat.probes", purpose, &IVFFLAT_PROBES, (0, lists), plain);
     let purpose = c"The nearest nodes that a search keeps in sight. 0 leaves it to vector_ann.target_recall.";
-    integer(c"hnsw.ef_search", purpose, &HNSW_EF_SEARCH, (0, 100_000), plain);
+    integer(c"hnsw.ef_search", purpose, &HNSW_EF_SEARCH, (0, MAX_EF_SEARCH), plain);
     let purpose = c"Accepted for pgvector's sake. A search always goes on until its LIMIT is full.";
     integer(c"ivfflat.max_probes", purpose, &IVFFLAT_MAX_PROBES, (1, lists), plain);
     integer(c"hnsw.max_scan_tuples", purpose, &HNSW_MAX_SCAN_TUPLES, (1, i32::MAX), plain);

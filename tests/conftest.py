@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 
+import shards
 from scripts.cluster import Cluster
+from scripts.fleet import Citus, Foreign
 from scripts.installation import Installation
 
 CHECKOUT = Path(__file__).parent.parent
@@ -99,3 +101,20 @@ def as_vector(tmp_path_factory):
         env = {**os.environ, "PG_CONFIG": copy.pg_config, "DESTDIR": ""}
         subprocess.run([built / "install", "--as-vector"], env=env, check=True)
         yield copy
+
+
+@pytest.fixture(scope="session")
+def foreign():
+    """A coordinator and three shard servers, joined by postgres_fdw."""
+    yield from shards.started(Foreign)
+
+
+@pytest.fixture(scope="session")
+def citus():
+    """The same under Citus, where that is installed."""
+    yield from shards.started(Citus)
+
+
+@pytest.fixture(params=["foreign", "citus"])
+def fleet(request):
+    return request.getfixturevalue(request.param)

@@ -3,6 +3,7 @@
 use super::select::{Select, columns};
 use crate::index::IndexRelation;
 use crate::nodes::{cells, contains, copy, downcast, items, list_of, uncast};
+use crate::shards::citus;
 use crate::storage::Heap;
 use pgrx::pg_sys::{self, Node, Query, TargetEntry};
 use std::ptr::null_mut;
@@ -75,7 +76,8 @@ unsafe fn trace(query: *mut Query, vector: *mut Node, metric: Metric) -> Option<
                 let column = uncast(pg_sys::eval_const_expressions(null_mut(), copy(vector)));
                 let filter = pg_sys::eval_const_expressions(null_mut(), copy((*query.jointree).quals));
                 let filter = pg_sys::make_ands_implicit(pg_sys::canonicalize_qual(filter.cast(), false));
-                let stands_alone = !(entry.inh && (*(*table).rd_rel).relhassubclass);
+                let has_children = entry.inh && (*(*table).rd_rel).relhassubclass;
+                let stands_alone = !has_children && !citus::is_distributed(entry.relid);
                 let Some(index) =
                     stands_alone.then(|| index_on(table, var.varno, column, filter, metric)).flatten()
                 else {

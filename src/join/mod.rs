@@ -1,17 +1,17 @@
 //! `knn_join`, `knn_graph` and `knn_join_explain`.
 
-mod arguments;
+pub mod arguments;
 mod exclude;
 pub mod explain;
 mod indexed;
-mod keys;
-mod partitions;
+pub mod keys;
+pub mod partitions;
 mod run;
-mod running;
-mod select;
+pub mod running;
+pub mod select;
 mod stored;
 pub mod table;
-mod targets;
+pub mod targets;
 
 pub use exclude::with_spare_rows;
 

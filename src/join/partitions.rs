@@ -7,6 +7,7 @@ use super::select::Select;
 use super::table::{Choice, NANOS_PER_COST, Rows, TableTargets, table_rows};
 use crate::index::{IndexRelation, run_on};
 use crate::nodes::{downcast, in_context, items, uncast};
+use crate::shards::join::Shards;
 use crate::storage::{Heap, Row};
 use pgrx::pg_sys::{self, ScanState};
 use std::time::Instant;
@@ -23,10 +24,12 @@ struct Partition {
     estimate: Estimate,
 }
 
-pub struct Partitions {
+pub struct Partitions<'a> {
     /// The SELECT as sequential scans, which carry each table's filter and row security.
     plan: Running,
     tables: Vec<Partition>,
+    /// Those on other servers.
+    shards: Option<Shards<'a>>,
 }
 
 struct Keyed<'a, 'b>(&'a Keys<'b>, *mut pg_sys::ExprState);
@@ -46,6 +49,9 @@ unsafe fn scans<'a>(node: *mut pg_sys::PlanState) -> Option<Vec<&'a mut ScanStat
             let children = (0..append.as_nplans as usize).map(|at| scans(*append.appendplans.add(at)));
             return Some(children.collect::<Option<Vec<_>>>()?.into_iter().flatten().collect());
         }
+        if let Some(foreign) = downcast::<pg_sys::ForeignScanState>(node) {
+            return (!foreign.ss.ss_currentRelation.is_null()).then(|| vec![&mut foreign.ss]);
+        }
         let scan = &mut downcast::<pg_sys::SeqScanState>(node)?.ss;
         Heap::is_standard(scan.ss_currentRelation).then(|| vec![scan])
     }
@@ -58,15 +64,15 @@ pub fn with_share_of_time(settings: Settings, share: f64) -> Settings {
     Settings { deadline: settings.deadline.map(sooner), ..settings }
 }
 
-impl Partitions {
-    /// `None` unless the SELECT only filters its tables, and one of them has an index to use.
-    pub fn find(side: &Select, metric: Metric) -> Option<Partitions> {
+impl<'a> Partitions<'a> {
+    /// `None` unless the SELECT only filters its tables, and one of them has an index to use or is a shard.
+    pub fn find(side: &'a Select<'a>, metric: Metric) -> Option<Partitions<'a>> {
         if side.is_volatile() || !side.suits_index() {
             return None;
         }
         let plan = Running::start(side, side.plan(true));
         // SAFETY: the plan has been started, and each scan's first two columns are the key and the vector.
-        let tables = unsafe {
+        let (tables, shards) = unsafe {
             let executor = (*plan.description).estate;
             let _context = in_context((*executor).es_query_cxt);
             let partition = |scan: &mut ScanState| {
@@ -86,10 +92,15 @@ impl Partitions {
                 let key = pg_sys::ExecInitExpr((*columns[0]).expr, &mut scan.ps);
                 Partition { rows: Rows::new(scan, column, side.format), key, index, estimate }
             };
-            scans((*plan.description).planstate).into_iter().flatten().map(partition).collect()
+            let all = scans((*plan.description).planstate).into_iter().flatten();
+            let (local, foreign): (Vec<_>, Vec<_>) =
+                all.partition(|scan| scan.ps.type_ == pg_sys::NodeTag::T_SeqScanState);
+            let shards = Shards::find(side, &foreign);
+            let is_whole = foreign.is_empty() || shards.is_some();
+            (local.into_iter().filter(|_| is_whole).map(partition).collect(), shards)
         };
-        let found = Partitions { plan, tables };
-        if found.indexes().next().is_none() {
+        let found = Partitions { plan, tables, shards };
+        if found.indexes().next().is_none() && found.shards.is_none() {
             found.close();
             return None;
         }
@@ -100,7 +111,6 @@ impl Partitions {
         self.tables.iter().filter_map(|table| table.index)
     }
 
-    /// Keeps nothing for the next batch, so that memory does not grow with the number of tables.
     pub fn join(
         &mut self,
         queries: &Queries,
@@ -109,10 +119,27 @@ impl Partitions {
         job: &Job,
         report: &mut Report,
     ) -> Vec<Vec<Found>> {
+        let mut local =
+            |report: &mut Report| Self::join_local(&mut self.tables, queries, settings, keys, job, report);
+        match &self.shards {
+            Some(shards) => shards.join(queries, settings, keys, report, local),
+            None => local(report),
+        }
+    }
+
+    /// Keeps nothing for the next batch, so that memory does not grow with the number of tables.
+    fn join_local(
+        tables: &mut [Partition],
+        queries: &Queries,
+        settings: Settings,
+        keys: &Keys,
+        job: &Job,
+        report: &mut Report,
+    ) -> Vec<Vec<Found>> {
         let mut answers = vec![Vec::new(); queries.len()];
         let (queries_before, mut targets) = (report.queries, Some(0));
-        let mut rows_left: f64 = self.tables.iter().map(|table| table.estimate.rows).sum();
-        for Partition { rows, key, index, estimate } in &mut self.tables {
+        let mut rows_left: f64 = tables.iter().map(|table| table.estimate.rows).sum();
+        for Partition { rows, key, index, estimate } in tables {
             let settings = with_share_of_time(settings, estimate.rows / rows_left.max(1.0));
             rows_left -= estimate.rows;
             let mut source = TableTargets { rows, choice: Keyed(keys, *key), estimate: *estimate };

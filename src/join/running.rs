@@ -4,6 +4,7 @@ use super::keys::Keys;
 use super::select::Select;
 use super::table::Reader;
 use crate::nodes::{Changed, downcast, in_context};
+use crate::shards::{citus, naming};
 use crate::storage::{Heap, Row};
 use pgrx::pg_sys::{self, Datum, TupleTableSlot};
 use std::ptr::null_mut;
@@ -33,7 +34,8 @@ impl Running {
                 null_mut(),
                 0,
             );
-            pg_sys::ExecutorStart(description, pg_sys::EXEC_FLAG_SKIP_TRIGGERS as i32);
+            let start = || pg_sys::ExecutorStart(description, pg_sys::EXEC_FLAG_SKIP_TRIGGERS as i32);
+            naming::naming_connections(description, start);
             (*(*description).estate).es_direction = pg_sys::ScanDirection::ForwardScanDirection;
             let row_context = pg_sys::CreateExprContext((*description).estate);
             Running { description, row_context, reader: Reader::new(side.format), has_run: false }
@@ -51,9 +53,12 @@ impl Running {
     }
 
     /// The plan's next row.
-    fn next(&mut self) -> Option<*mut TupleTableSlot> {
+    pub fn next(&mut self) -> Option<*mut TupleTableSlot> {
         // SAFETY: the plan has been started, and nodes run in their executor's memory context.
         unsafe {
+            if !std::mem::replace(&mut self.has_run, true) {
+                citus::run_subqueries(self.description);
+            }
             let _context = in_context((*(*self.description).estate).es_query_cxt);
             let row = pg_sys::ExecProcNode((*self.description).planstate);
             row.as_ref().is_some_and(|row| row.tts_flags as u32 & pg_sys::TTS_FLAG_EMPTY == 0).then_some(row)
@@ -67,7 +72,7 @@ impl Running {
         mut visit: impl FnMut(&mut Running, *mut TupleTableSlot) -> Result<(), E>,
     ) -> Result<(), E> {
         let Some(scan) = self.plain_scan() else {
-            if std::mem::replace(&mut self.has_run, true) {
+            if self.has_run {
                 // SAFETY: the plan has been started.
                 unsafe { pg_sys::ExecutorRewind(self.description) };
             }

@@ -9,6 +9,7 @@ pub mod shape;
 pub use costs::{Prices, is_toasted};
 pub use path::{bitmap_path, bitmap_plans, plan_search, usable_index};
 
+use crate::shards;
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, PlannerInfo, RelOptInfo};
 use std::ffi::c_void;
@@ -43,6 +44,9 @@ unsafe extern "C-unwind" fn on_table(
         if !(*rel).indexlist.is_null() && (*entry).tablesample.is_null() && !pg_sys::is_dummy_rel(rel) {
             path::offer(&mut *root, &mut *rel, (*entry).relid);
         }
+        if !(*rel).fdwroutine.is_null() && !(*entry).inh && !pg_sys::is_dummy_rel(rel) {
+            shards::search::offer(&mut *root, &mut *rel, (*entry).relid);
+        }
     }
 }
 
@@ -58,6 +62,10 @@ unsafe extern "C-unwind" fn on_stage(
     unsafe {
         if let Some((_, Some(earlier))) = EARLIER.get() {
             pg_sys::ffi::pg_guard_ffi_boundary(|| earlier(root, stage, input, output, extra));
+        }
+        if stage == pg_sys::UpperRelationKind::UPPERREL_ORDERED {
+            shards::citus::check_settings_were_added(&*(*root).parse);
+            shards::search::keep_limit_here(&*root, &mut *output);
         }
         if stage == pg_sys::UpperRelationKind::UPPERREL_FINAL {
             resort::add(&mut *root, &*output);

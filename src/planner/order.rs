@@ -23,7 +23,7 @@ pub struct Monotone {
 
 /// # Safety
 /// `expression` is a planned expression.
-unsafe fn is_same_for_every_row(expression: *mut Node) -> bool {
+pub unsafe fn is_same_for_every_row(expression: *mut Node) -> bool {
     // SAFETY: the caller's promise.
     unsafe { !pg_sys::contain_var_clause(expression) && !pg_sys::contain_volatile_functions(expression) }
 }

@@ -7,7 +7,7 @@ use pgrx::pg_sys::{self, Datum, Oid};
 use vector_ann_search::Value;
 
 /// Keeps a small `sparsevec` from being expanded to gigabytes.
-const MAX_EXPANDED: usize = 1 << 20;
+pub const MAX_EXPANDED: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {

@@ -36,4 +36,4 @@ mod text;
 
 pub use datum::{Bits, Sparse, with_bits, with_dense, with_sparse};
 pub use half::f16;
-pub use kind::Kind;
+pub use kind::{Kind, MAX_EXPANDED};

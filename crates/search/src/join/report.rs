@@ -43,7 +43,7 @@ impl Report {
         add(&mut self.phases, phase, since.elapsed());
     }
 
-    pub(super) fn used(&mut self, strategy: &'static str, queries: usize) {
+    pub fn used(&mut self, strategy: &'static str, queries: usize) {
         if queries > 0 {
             add(&mut self.strategies, strategy, queries);
         }

@@ -1,0 +1,175 @@
+//! A join whose targets are on shards. The queries travel out, and k keys for each come back from every shard.
+
+mod merge;
+mod serve;
+mod wire;
+
+use super::foreign::{self, Question, Round, Shippable};
+use super::naming::naming_workers;
+use super::{citus, constant, own_function, qualified_name, text_constant, with_memory};
+use crate::join::keys::Keys;
+use crate::join::partitions::with_share_of_time;
+use crate::join::running::Running;
+use crate::join::select::Select;
+use crate::nodes::{in_context, items, list_of};
+use merge::Merge;
+use pgrx::pg_sys::{self, Node, Oid, ScanState};
+use std::ops::Range;
+use std::time::Instant;
+use vector_ann_search::index::Found;
+use vector_ann_search::join::{Queries, Report, Settings};
+
+/// A larger batch is sent in parts. The engines keep several copies of a request, some of them for each shard.
+const REQUEST_WORDS: usize = 1 << 21;
+const REPLIES_PER_FETCH: i32 = 64;
+
+struct ForeignTable {
+    oid: Oid,
+    user: Oid,
+    /// A SELECT of its targets, for its server.
+    targets: Vec<u8>,
+}
+
+pub struct Shards<'a> {
+    side: &'a Select<'a>,
+    /// None under Citus, which finds the shards itself.
+    foreign: Vec<ForeignTable>,
+}
+
+impl ForeignTable {
+    /// # Safety
+    /// `scan` is a foreign scan of one table that has begun, and returns a key and a vector.
+    unsafe fn of(scan: &ScanState) -> Option<ForeignTable> {
+        // SAFETY: the caller's promise. postgres_fdw keeps the conditions that it sends, to test rows again.
+        unsafe {
+            let (plan, oid) =
+                (&*scan.ps.plan.cast::<pg_sys::ForeignScan>(), (*scan.ss_currentRelation).rd_id);
+            let columns = items::<pg_sys::TargetEntry>(plan.scan.plan.targetlist).take(2);
+            let columns: Vec<*mut Node> = columns.map(|column| (*column).expr.cast()).collect();
+            let conditions = items::<Node>(plan.fdw_recheck_quals).chain(items(plan.scan.plan.qual));
+            let condition = pg_sys::make_ands_explicit(list_of(conditions)).cast();
+            #[cfg(feature = "pg15")]
+            let user = (*pg_sys::rt_fetch(plan.scan.scanrelid, (*scan.ps.state).es_range_table)).checkAsUser;
+            #[cfg(not(feature = "pg15"))]
+            let user = plan.checkAsUser;
+            Shippable::of(oid)?
+                .allows(list_of(columns.iter().copied().chain([condition])).cast())
+                .then(|| ForeignTable { oid, user, targets: foreign::select(scan, &columns, condition) })
+        }
+    }
+
+    /// # Safety
+    /// `request` is a constant of type `text`.
+    unsafe fn question(&self, request: *mut Node) -> Question {
+        let function = qualified_name(own_function("shard_join").expect("it is installed with the join"));
+        // SAFETY: the function takes two texts, and returns `bytea`.
+        let reply = unsafe {
+            pg_sys::makeTargetEntry(constant(pg_sys::BYTEAOID, None).cast(), 1, std::ptr::null_mut(), false)
+        };
+        Question {
+            table: self.oid,
+            user: self.user,
+            sql: [b"SELECT ", &function[..], b"($1::text, $2::text)"].concat(),
+            parameters: list_of([text_constant(&self.targets), request]),
+            row: list_of([reply]),
+            returned: vec![1],
+            rows_per_fetch: REPLIES_PER_FETCH,
+        }
+    }
+}
+
+impl<'a> Shards<'a> {
+    /// `None` unless the side has shards, and every one can work out its own targets.
+    ///
+    /// # Safety
+    /// `scans` are all the foreign scans of the side's plan, which has been started.
+    pub unsafe fn find(side: &'a Select<'a>, scans: &[&mut ScanState]) -> Option<Shards<'a>> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let foreign: Vec<_> = scans.iter().map(|scan| ForeignTable::of(scan)).collect::<Option<_>>()?;
+            let has_shards =
+                !foreign.is_empty() || citus::splits(&*side.query) && citus::reads_shards(side.query);
+            // A key comes back as text, which an anonymous row cannot be read from.
+            (has_shards && pg_sys::get_typtype(side.key_type) as u8 != pg_sys::TYPTYPE_PSEUDO)
+                .then_some(Shards { side, foreign })
+        }
+    }
+
+    /// Merges the shards' answers into those of `local`, which runs while they work.
+    pub fn join(
+        &self,
+        queries: &Queries,
+        settings: Settings,
+        keys: &Keys,
+        report: &mut Report,
+        local: impl FnOnce(&mut Report) -> Vec<Vec<Found>>,
+    ) -> Vec<Vec<Found>> {
+        let (mut local, mut answers) = (Some(local), Vec::new());
+        let parts = parts(queries);
+        for (part, left) in parts.iter().zip((1..=parts.len()).rev()) {
+            let asked = with_share_of_time(settings, 1.0 / (left * self.turns()) as f64);
+            let request =
+                wire::write_request(&asked, queries.layout(), part.clone().map(|at| queries.get(at as u32)));
+            let start = Instant::now();
+            // SAFETY: `memory` outlasts the round, and each engine's rows are replies.
+            with_memory(|memory| unsafe {
+                let round = (!self.foreign.is_empty()).then(|| {
+                    let _context = in_context(memory);
+                    let request = text_constant(request.as_bytes());
+                    Round::start(self.foreign.iter().map(|table| table.question(request)))
+                });
+                report.spent("send queries", start);
+                if let Some(local) = local.take() {
+                    answers = local(report);
+                }
+                let (_context, start) = (in_context(memory), Instant::now());
+                let (answers, key_type) = (&mut answers[part.clone()], self.side.key_type);
+                let mut merge = Merge { answers, k: settings.k, keys, key_type, report };
+                match round {
+                    Some(round) => round.finish(|_, row| merge.add(row)),
+                    None => naming_workers(|| self.ask_citus(request.as_bytes(), &mut merge)),
+                }
+                report.spent("wait for shards", start);
+            });
+        }
+        // Shards do not count theirs.
+        report.targets = 0;
+        report.used("on shards", queries.len());
+        answers
+    }
+
+    /// The most shards that share a server, and so take turns on its connection.
+    fn turns(&self) -> usize {
+        // SAFETY: a catalog look-up of a foreign table.
+        let server =
+            |table: &ForeignTable| unsafe { (*pg_sys::GetForeignTable(table.oid)).serverid.to_u32() };
+        let mut servers: Vec<_> = self.foreign.iter().map(server).collect();
+        servers.sort();
+        servers.chunk_by(|a, b| a == b).map(<[_]>::len).max().unwrap_or(1)
+    }
+
+    fn ask_citus(&self, request: &[u8], merge: &mut Merge) {
+        // SAFETY: `find` has seen that the side splits, and the query's rows are replies.
+        unsafe {
+            let plan = self.side.plan_query(citus::replies_query(self.side.query, request), false);
+            let mut replies = Running::start(self.side, plan);
+            while let Some(row) = replies.next() {
+                merge.add(row);
+            }
+            replies.close();
+        }
+    }
+}
+
+/// The queries of each request.
+fn parts(queries: &Queries) -> Vec<Range<usize>> {
+    let (mut parts, mut start, mut words) = (Vec::new(), 0, 0);
+    for end in 1..=queries.len() {
+        words += 1 + queries.get(end as u32 - 1).len();
+        if words >= REQUEST_WORDS || end == queries.len() {
+            parts.push(start..end);
+            (start, words) = (end, 0);
+        }
+    }
+    parts
+}

@@ -1,0 +1,149 @@
+//! A shard's part of a join.
+
+use super::wire::{self, Pair, Request, Summary, TargetKey};
+use crate::fmgr::Call;
+use crate::index::{OrRaise, run_on};
+use crate::join::arguments::Side;
+use crate::join::keys::Keys;
+use crate::join::partitions::{Partitions, with_share_of_time};
+use crate::join::select::Select;
+use crate::join::targets::Targets;
+use crate::nodes::Changed;
+use crate::shards::{bytes, c_string, portably};
+use crate::storage::{Work, with_job};
+use crate::types::datum::Scratch;
+use pgrx::pg_sys::{self, Datum, Oid};
+use vector_ann_search::index::Found;
+use vector_ann_search::join::{Join, Queries, Report};
+use zerocopy::IntoBytes;
+
+/// A reply is sent once it is this long.
+const REPLY_BYTES: usize = 1 << 18;
+
+/// Hands `answered` the answers of each batch of the request's queries, in order.
+fn join(targets: &Select, request: &Request, mut answered: impl FnMut(Vec<Vec<Found>>, &Keys)) -> Report {
+    let settings = request.settings;
+    with_job(Work::Join, |job| {
+        let keys = Keys::new(targets, job);
+        let mut source = Targets::new(targets, settings.metric, &keys);
+        let (relation, index) = source.index().unzip();
+        let mut partitions = index.is_none().then(|| Partitions::find(targets, settings.metric)).flatten();
+        let mut join = Join::new(settings, &mut source, index.as_ref(), job);
+        let (queries, mut batch): (Vec<_>, _) = (request.queries().collect(), Queries::new(request.layout));
+        join.expected_queries = queries.len() as f64;
+        for (query, left) in queries.iter().zip((0..queries.len()).rev()) {
+            batch.push(query).or_raise(None);
+            if left > 0 && !batch.is_full(&settings, job.memory) {
+                continue;
+            }
+            let answers = match &mut partitions {
+                Some(partitions) => {
+                    let asked =
+                        with_share_of_time(settings, batch.len() as f64 / (batch.len() + left) as f64);
+                    partitions.join(&batch, asked, &keys, job, &mut join.report)
+                }
+                None => run_on(relation, || join.run(&batch, left == 0)),
+            };
+            answered(answers, &keys);
+            batch.clear();
+        }
+        let report = std::mem::take(&mut join.report);
+        drop(join);
+        partitions.into_iter().for_each(Partitions::close);
+        source.close();
+        report
+    })
+}
+
+/// The rows of `vector_ann_shard_join`.
+struct Replies {
+    set: *const pg_sys::ReturnSetInfo,
+    pairs: Vec<u8>,
+    next_query: u32,
+    /// The keys' output function, unless they are integers.
+    print: Option<Oid>,
+}
+
+impl Replies {
+    /// # Safety
+    /// `call` returns a set of `bytea`.
+    unsafe fn new(call: Call, key_type: Oid) -> Replies {
+        let (mut print, mut is_varlena) = (Oid::INVALID, false);
+        // SAFETY: the caller's promise.
+        unsafe {
+            pg_sys::getTypeOutputInfo(key_type, &mut print, &mut is_varlena);
+            pg_sys::InitMaterializedSRF(call.0, pg_sys::MAT_SRF_USE_EXPECTED_DESC);
+            let print = (key_type != pg_sys::INT8OID).then_some(print);
+            Replies { set: (*call.0).resultinfo.cast(), pairs: Vec::new(), next_query: 0, print }
+        }
+    }
+
+    fn add(&mut self, answer: Vec<Found>, keys: &Keys) {
+        pg_sys::check_for_interrupts!();
+        for Found { distance, tid: target } in answer {
+            let (query, pairs) = (self.next_query, &mut self.pairs);
+            let mut write = |key: TargetKey| Pair { query, distance, key }.write(pairs);
+            keys.with_value(target, |key| match (key, self.print) {
+                (None, _) => write(TargetKey::Null),
+                (Some(key), None) => write(TargetKey::Integer(key.value() as i64)),
+                // SAFETY: the function prints this type into a string of its own.
+                (Some(key), Some(print)) => unsafe {
+                    let text = pg_sys::OidOutputFunctionCall(print, key);
+                    write(TargetKey::Text(bytes(text)));
+                    pg_sys::pfree(text.cast());
+                },
+            });
+            if self.pairs.len() >= REPLY_BYTES {
+                self.send(&Report::default());
+            }
+        }
+        self.next_query += 1;
+    }
+
+    fn send(&mut self, report: &Report) {
+        let [compared, verified, fell_short] =
+            [report.compared, report.verified, report.fell_short].map(|n| n as u64);
+        // SAFETY: the promise made to `new`. The set keeps a copy.
+        unsafe {
+            let summary =
+                Summary { encoding: pg_sys::GetDatabaseEncoding().into(), compared, verified, fell_short };
+            let reply = pgrx::rust_byte_slice_to_bytea(&[summary.as_bytes(), &self.pairs].concat()).into_pg();
+            let (mut values, mut nulls) = ([Datum::from(reply)], [false]);
+            pg_sys::tuplestore_putvalues(
+                (*self.set).setResult,
+                (*self.set).setDesc,
+                values.as_mut_ptr(),
+                nulls.as_mut_ptr(),
+            );
+            pg_sys::pfree(reply.cast());
+        }
+        self.pairs.clear();
+    }
+}
+
+sql_functions! {
+    fn shard_join(text: Datum, request: Datum, call: Call) -> Datum {
+        let mut scratch = [Scratch::default(), Scratch::default()];
+        // SAFETY: both are text. A transaction may always become read-only, and this one is put back as it was.
+        let (text, request, _read_only) = unsafe {
+            let [first, second] = &mut scratch;
+            (first.payload(text), second.payload(request), Changed::new(&raw mut pg_sys::XactReadOnly, true))
+        };
+        let request = Request::read(request).unwrap_or_else(|| wire::refuse());
+        let side = Side { name: "targets", text: c_string(text), key_type: None };
+        let mut targets = Select::parse(&side);
+        targets.agree(None, request.settings.metric);
+        if targets.format.layout != request.layout {
+            raise!(ERRCODE_DATATYPE_MISMATCH, "the queries cannot be compared with this shard's type {}", targets.format.kind.name();
+                hint: "Give the vectors the same type on every server.");
+        }
+        // SAFETY: that is its SQL declaration.
+        let mut replies = unsafe { Replies::new(call, targets.key_type) };
+        let report = join(&targets, &request, |answers, keys| {
+            portably(|| answers.into_iter().for_each(|answer| replies.add(answer, keys)));
+        });
+        // The work done in an index would tell of rows that the user may not see.
+        replies.send(&if targets.hides_rows() { Report::default() } else { report });
+        Datum::null()
+    }
+}
