@@ -2,11 +2,12 @@
 
 use super::graph::{Graph, Root};
 use super::node::{Node, NodeId, pointing_at};
+use super::peaks::link_peaks;
 use super::search::{HIGHEST_TOLL, Horizon, most_steps, reach};
 use super::walk::{Guide, Walk};
 use crate::Result;
 use crate::calibration::{RANKS, Tolls, Trial};
-use crate::codec::Codec;
+use crate::codec::{Codec, Metric};
 use crate::job::{Job, Phase};
 use crate::query::Query;
 use crate::rows::Rows;
@@ -68,13 +69,14 @@ impl Guide for Examiner<'_> {
 }
 
 /// Compares some nodes with all. Pointers in the result are the nodes' numbers.
-fn prepare(graph: &Graph, codec: &Codec, nodes: u32, job: &Job) -> Result<(Trial, usize)> {
+fn prepare(graph: &Graph, codec: &Codec, nodes: u32, seed: u64, job: &Job) -> Result<(Trial, usize)> {
     let (count, mut seen) = (Trial::size(codec, job).min(nodes as usize / 8), 0);
     let mut sample: Vec<(u64, NodeId)> = Vec::new();
     let least = (u64::MAX / nodes as u64).saturating_mul(2 * count as u64);
     graph.for_each_slot(|id, node| {
         seen += node.holds_rows() as usize;
-        sample.extend(Some((mix(3, id as u64), id)).filter(|(hash, _)| node.holds_rows() && *hash <= least));
+        sample
+            .extend(Some((mix(seed, id as u64), id)).filter(|(hash, _)| node.holds_rows() && *hash <= least));
         Ok(())
     })?;
     sample.sort_unstable();
@@ -107,8 +109,12 @@ pub fn calibrate(graph: &Graph, codec: &Codec, job: &Job) -> Result<()> {
     let mut tolls: [Vec<f32>; RANKS.len()] = Default::default();
     let mut nodes = 0;
     if root.nodes >= MIN_NODES {
+        if codec.metric == Metric::Ip && graph.layout.is_coded() {
+            // Other queries than those that measure the recall, whose answers would be found too easily.
+            link_peaks(graph, &root, &prepare(graph, codec, root.nodes, 4, job)?.0, job)?;
+        }
         let trial;
-        (trial, nodes) = prepare(graph, codec, root.nodes, job)?;
+        (trial, nodes) = prepare(graph, codec, root.nodes, 3, job)?;
         let most_steps = most_steps(root.nodes as usize);
         for (at, query) in trial.queries.iter().enumerate() {
             let truth = trial.nearest(at);

@@ -117,7 +117,7 @@ fn exchange(mut node: Node<&mut [u8]>, dropped: &[NodeId], edge: &Edge) -> bool 
 }
 
 /// Gives node `from` an edge, if that improves it.
-fn offer_edge(graph: &Graph, from: NodeId, edge: &Edge, row: Row) -> Result<bool> {
+pub fn offer_edge(graph: &Graph, from: NodeId, edge: &Edge, row: Row) -> Result<bool> {
     let Some(dropped) = make_room(graph, from, edge, row)? else { return Ok(false) };
     Ok(graph
         .edit(&[graph.block_of(from)], |locked| exchange(locked.node(from), &dropped, edge).then_some(()))?

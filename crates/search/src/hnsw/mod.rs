@@ -7,6 +7,7 @@ mod copies;
 mod graph;
 mod insert;
 mod node;
+mod peaks;
 mod prune;
 mod search;
 mod sets;

@@ -51,6 +51,25 @@ fn tight_clusters_stay_reachable_through_any_deletes() {
 }
 
 #[test]
+fn a_product_finds_the_long_rows_of_its_own_cluster() {
+    let mut rng = fastrand::Rng::with_seed(8);
+    let mut point = |at: usize, length: f32| -> Vec<f32> {
+        let centre = |axis: usize| (1.7 * ((at % 40 + 1) * axis) as f32).sin();
+        (1..=32).map(|axis| length * (centre(axis) + rng.f32() - 0.5)).collect()
+    };
+    let rows = (0..8000).map(|at| point(at, 10f32.powf((at % 401) as f32 / 100.0))).collect();
+    let queries: Vec<_> = (0..400).map(|at| point(at, 1.0)).collect();
+    let mut table = graph(Metric::Ip, rows);
+    for deleted_one_in in [u64::MAX, 7] {
+        table.vacuum(|row| row.0 % deleted_one_in == 1);
+        assert_sound(&table);
+        // With the least effort, a walk that is caught in another cluster finds nothing.
+        let recall = table.recall(&queries, 10, Some(Effort::Manual(10)), |_| true);
+        assert!(recall >= 0.93, "{recall}");
+    }
+}
+
+#[test]
 fn a_row_that_is_nearest_to_all_the_others_cuts_none_off() {
     let axis = |at: usize| (0..1200).map(|each| f32::from(each + 1 == at)).collect();
     both_ways(Metric::L2, (0..1201).map(axis).collect()).iter().for_each(assert_sound);
