@@ -71,6 +71,7 @@ def test_reads_what_people_paste(module_db, type_name):
         ("{1:1}/3", "a comma", ""),
         ("[1] [2]", "Junk", "one at a time"),
         ("1,2", 'must start with "["', ""),
+        ("a big cat", 'must start with "["', "embedding model"),
         ("", 'must start with "["', ""),
     ],
 )

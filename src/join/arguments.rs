@@ -26,6 +26,7 @@ const METRICS: &[(&str, Metric)] = &[
     ("<->", Metric::L2),
     ("<=>", Metric::Cosine),
     ("inner_product", Metric::Ip),
+    ("dot", Metric::Ip),
     ("<#>", Metric::Ip),
     ("<+>", Metric::L1),
     ("<~>", Metric::Hamming),

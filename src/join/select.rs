@@ -7,8 +7,11 @@ use super::arguments::Side;
 use super::table::Format;
 use crate::nodes::{Changed, contains, copy, downcast, items};
 use crate::types::Kind;
+use pgrx::PgTryBuilder;
+use pgrx::pg_sys::panic::CaughtError;
 use pgrx::pg_sys::{self, NodeTag, Oid, TargetEntry};
-use std::ffi::{CStr, c_void};
+use std::ffi::CStr;
+use std::panic::AssertUnwindSafe;
 use std::ptr::null_mut;
 use vector_ann_search::codec::Metric;
 use vector_ann_search::join::Layout;
@@ -38,17 +41,20 @@ pub fn type_name(type_oid: Oid) -> String {
     unsafe { CStr::from_ptr(pg_sys::format_type_be(type_oid)) }.to_string_lossy().into_owned()
 }
 
-/// Makes an error's position point into `text`, and not into the statement that called the join.
-unsafe extern "C-unwind" fn point_into(text: *mut c_void) {
-    // SAFETY: PostgreSQL calls this while it builds an error, with the text that `Select::parse` gave.
-    unsafe {
-        let position = pg_sys::geterrposition();
-        if position > 0 {
-            pg_sys::errposition(0);
-            pg_sys::internalerrposition(position);
-            pg_sys::internalerrquery(text.cast());
-        }
-    }
+/// Says which argument a parser's error is about, since pgrx drops its position and its context.
+fn naming_side<T>(side: &Side, parse: impl FnOnce() -> T) -> T {
+    let name_side = |caught| {
+        let CaughtError::PostgresError(error) = &caught else { caught.rethrow() };
+        let detail = error.detail().map(|detail| format!("{detail}\n")).unwrap_or_default();
+        let (name, text, hint) = (side.name, side.text.to_string_lossy(), error.hint().unwrap_or_default());
+        crate::error::raise(
+            error.sql_error_code(),
+            format_args!("{}", error.message()),
+            Some(format_args!("{detail}In {name}: {text}")),
+            error.hint().and(Some(format_args!("{hint}"))),
+        )
+    };
+    PgTryBuilder::new(AssertUnwindSafe(parse)).catch_others(name_side).execute()
 }
 
 impl<'a> Select<'a> {
@@ -57,12 +63,8 @@ impl<'a> Select<'a> {
         let refuse = |cause: &str| -> ! {
             raise!(ERRCODE_INVALID_PARAMETER_VALUE, "{name} {cause}"; hint: "{EXAMPLE}")
         };
-        // SAFETY: each step takes what the one before returned, and `context` outlives its place on the stack.
+        // SAFETY: each step takes what the one before returned.
         unsafe {
-            let (previous, argument) = (pg_sys::error_context_stack, text.as_ptr().cast_mut().cast());
-            let mut context =
-                pg_sys::ErrorContextCallback { previous, callback: Some(point_into), arg: argument };
-            let _context = Changed::new(&raw mut pg_sys::error_context_stack, &raw mut context);
             if !text
                 .to_bytes()
                 .trim_ascii()
@@ -72,18 +74,21 @@ impl<'a> Select<'a> {
                 refuse("must be a SELECT, not a name");
             }
             let statements: Vec<_> =
-                items::<pg_sys::RawStmt>(pg_sys::pg_parse_query(text.as_ptr())).collect();
+                items::<pg_sys::RawStmt>(naming_side(side, || pg_sys::pg_parse_query(text.as_ptr())))
+                    .collect();
             let statement = match statements[..] {
                 [one] if (*(*one).stmt).type_ == NodeTag::T_SelectStmt => one,
                 _ => refuse("must be one SELECT"),
             };
-            let queries = pg_sys::pg_analyze_and_rewrite_fixedparams(
-                statement,
-                text.as_ptr(),
-                null_mut(),
-                0,
-                null_mut(),
-            );
+            let queries = naming_side(side, || {
+                pg_sys::pg_analyze_and_rewrite_fixedparams(
+                    statement,
+                    text.as_ptr(),
+                    null_mut(),
+                    0,
+                    null_mut(),
+                )
+            });
             let query = match items::<pg_sys::Query>(queries).collect::<Vec<_>>()[..] {
                 [one]
                     if (*one).commandType == pg_sys::CmdType::CMD_SELECT
@@ -114,8 +119,12 @@ impl<'a> Select<'a> {
                 && base != wanted
             {
                 let own = type_name(own_key_type);
+                let call = match name {
+                    "rows" => format!("knn_graph(NULL::{own}, rows, k => 5)"),
+                    _ => format!("knn_join(NULL::{own}, queries, NULL::{own}, targets, k => 5)"),
+                };
                 raise!(ERRCODE_DATATYPE_MISMATCH, "the key of {name} must be {}, not {own}", type_name(wanted);
-                    hint: "For other keys, put each key's type before its SELECT, as in knn_join(NULL::{own}, queries, NULL::{own}, targets, k => 5).");
+                    hint: "For other keys, put each key's type before its SELECT, as in {call}.");
             }
             Select { name, text, query, key_type: base, format: kind.into() }
         }

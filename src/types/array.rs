@@ -80,7 +80,8 @@ impl<'a> Array<'a> {
         let len = match self.shape {
             [] => 0,
             [len] => *len as usize,
-            _ => raise!(ERRCODE_DATA_EXCEPTION, "array must be 1-D"),
+            _ => raise!(ERRCODE_DATA_EXCEPTION, "array must be 1-D";
+                hint: "A value holds one vector. Pass the rows of a matrix one at a time."),
         };
         if self.has_nulls(len) {
             raise!(ERRCODE_NULL_VALUE_NOT_ALLOWED, "array must not contain nulls");

@@ -201,7 +201,11 @@ impl<'a> Reader<'a> {
 
     #[cold]
     fn fail(&self, detail: &str) -> ! {
-        let hint = if self.kind == Kind::Sparsevec {
+        let is_prose = self.text.trim_ascii().first().is_some_and(|first| *first >= b'A')
+            && !self.text.iter().any(|byte| b"[{(".contains(byte));
+        let hint = if is_prose {
+            "To store or search for a text, pass the numbers that your embedding model makes of it."
+        } else if self.kind == Kind::Sparsevec {
             "Write index:value pairs and then the dimensions, as in {1:0.5,3:2}/5."
         } else if self.rest.starts_with(b"...") || self.rest.starts_with("…".as_bytes()) {
             "The vector was shortened for display. Pass all its values, with NumPy's tolist() for example."
