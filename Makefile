@@ -26,8 +26,8 @@ version := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" vector_ann.contro
 pgrx_version := $(shell sed -n 's/^pgrx = .*"=\([0-9.]*\)".*/\1/p' Cargo.toml)
 
 .PHONY: all install install-as-vector package clean setup test test-core test-server test-arm64 \
-	test-no-avx test-clients soak lint lint-extension demo bench \
-	run-clippy run-pgrx-tests run-pytest run-demo run-bench
+	test-no-avx test-clients test-examples soak lint lint-extension examples demo bench formats \
+	run-clippy run-pgrx-tests run-pytest run-demo run-bench run-formats
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -50,7 +50,7 @@ $(out)/vector_ann.so: $(rust)
 	install -D $(CARGO_TARGET_DIR)/release/libvector_ann.so $@
 
 $(out)/vector_ann--$(version).sql: sql $(wildcard sql/*.sql) $(copied)
-	mkdir -p $(out) && rm -f $(out)/*.sql && cp $(copied) $(out)
+	mkdir -p $(out) && rm -f $(out)/*.sql && cp $(copied) $(out) && echo $(major) > $(out)/major
 	cat $(sort $(wildcard sql/[0-9][0-9]_*.sql)) > $@
 
 install: all
@@ -124,6 +124,10 @@ test-clients: setup build/frameworks/installed tests/clients/node/node_modules
 	@$(MAKE) all
 	@$(call privately,install run-pytest PYTEST_ARGS="-m clients $(PYTEST_ARGS)")
 
+test-examples: examples build/venv/test.installed
+	@$(MAKE) all
+	@$(call privately,install run-pytest PYTEST_ARGS="-m examples $(PYTEST_ARGS)")
+
 # SOAK is the share of the full amounts: at 1, well over an hour.
 SOAK ?= 1
 soak_tests := $(patsubst %,tests/test_%.py,check crash replica concurrency resources mutations)
@@ -153,13 +157,19 @@ lint: setup build/venv/lint.installed lint-extension
 lint-extension: setup
 	@$(call privately,run-clippy)
 
-demo: setup build/venv/demo.installed
+examples: setup build/venv/examples.installed
+
+demo: examples
 	@$(MAKE) all
 	@$(call privately,install run-demo)
 
 bench: setup build/venv/bench.installed
 	@$(MAKE) all
 	@$(call privately,install run-bench)
+
+formats: setup build/venv/test.installed
+	@$(MAKE) all
+	@$(call privately,install run-formats)
 
 # --- Steps that run on the copy ---
 
@@ -185,3 +195,6 @@ run-demo:
 run-bench:
 	@$(python) -m bench $(SETS) $(BENCH_ARGS)
 	@$(if $(filter words-300,$(SETS)),$(python) -m bench.paper)
+
+run-formats:
+	$(python) -m scripts.formats tests/formats/$(version).tar.xz

@@ -4,11 +4,9 @@ import argparse
 import itertools
 import random
 import re
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +14,8 @@ import numpy as np
 from bench.client import load, run_prepared, timed, value
 from bench.datasets import open_dataset
 from bench.report import Figure, table
-from bench.sources import wordnet
+from examples.wordnet import wordnet
+from scripts import manual
 from scripts.cluster import Cluster, Connection
 
 Pairs = set[tuple[int, int]]
@@ -34,12 +33,7 @@ SHINGLE, HASHES, BANDS, THRESHOLD = 5, 72, 12, 0.8
 TEXTS, QUERIES, K = 100_000, 100, 10
 PROBES_BY_SHAPE = {(12, 16): (16, 64, 256), (14, 64): (64, 256, 512)}
 
-
-def recipe(name: str) -> str:
-    """The statements in docs/hashing.md that begin with this comment."""
-    page = (Path(__file__).parents[1] / "docs/hashing.md").read_text()
-    [statements] = re.findall(rf"```sql\n-- {re.escape(name)}\n(.*?)```", page, re.DOTALL)
-    return str(statements)
+recipe = partial(manual.recipe, "docs/hashing.md")
 
 
 def shingles(text: str) -> set[str]:
@@ -91,8 +85,7 @@ def datasketch_pairs(texts: Sequence[str], hash_function: Callable[[bytes], int]
 def duplicates(db: Connection) -> str:
     from xxhash import xxh32_intdigest
 
-    with tempfile.TemporaryDirectory() as work:
-        glosses = ["; ".join(synset.gloss) for synset in wordnet(Path(work))]
+    glosses = ["; ".join(synset.gloss) for synset in wordnet()]
     texts = random.Random(2019).sample(glosses, TEXTS)
     db.execute("CREATE TABLE documents (id bigint PRIMARY KEY, body text)")
     with db.cursor().copy("COPY documents FROM STDIN") as copy:

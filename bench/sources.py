@@ -3,13 +3,15 @@
 import gzip
 import re
 import subprocess
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from examples.wordnet import wordnet
+from scripts.debs import unpack_debs
 
 Array = NDArray[Any]
 Sets = Iterator[tuple[str, str, Array]]  # name, metric, vectors
@@ -19,70 +21,19 @@ def unit(vectors: Array) -> Array:
     return np.asarray(vectors / np.linalg.norm(vectors, axis=-1, keepdims=True))
 
 
-def unpack_debs(work: Path, *packages: str) -> Path:
-    """Unpacks Debian packages without installing them, and returns their usr/share."""
-    (work / "lists/partial").mkdir(parents=True)
-    private = [f"Dir::State::Lists={work}/lists", f"Dir::Cache={work}", "APT::Sandbox::User=root"]
-    apt = ["apt-get", "-qq", *(f"-o={option}" for option in private)]
-    subprocess.run([*apt, "update"], check=True)
-    subprocess.run([*apt, "download", *packages], cwd=work, check=True)
-    for deb in sorted(work.glob("*.deb")):
-        subprocess.run(["dpkg", "-x", deb, work], check=True)
-    return work / "usr/share"
-
-
-@dataclass(frozen=True)
-class Synset:
-    """One meaning in Princeton's WordNet."""
-
-    category: int  # the number of its lexicographer file
-    word: str
-    gloss: list[str]  # the definition, then examples
-
-
-def wordnet(work: Path) -> Iterator[Synset]:
-    for file in sorted((unpack_debs(work, "wordnet-base") / "wordnet").glob("data.*")):
-        for line in file.read_text().splitlines():
-            head, _, gloss = line.partition(" | ")
-            if gloss:
-                _, category, _, _, word, *_ = head.split()
-                parts = [part.strip(' "') for part in gloss.split(";")]
-                yield Synset(int(category), word.replace("_", " "), parts)
-
-
-def embed(sentences: Sequence[str], layers: int = 1) -> Array:
-    """Embeddings by all-MiniLM-L6-v2: its last `layers` layers side by side, 384 numbers each."""
+def text(_work: Path) -> Sets:
     import onnx
-    import onnxruntime
     from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
 
-    repo = "Xenova/all-MiniLM-L6-v2"
-    tokenizer = Tokenizer.from_file(hf_hub_download(repo, "tokenizer.json"))
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(32)
-    model = onnx.load(hf_hub_download(repo, "onnx/model_quantized.onnx"))
-    inner = [f"/encoder/layer.{n}/output/LayerNorm/Add_1_output_0" for n in range(6 - layers, 5)]
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
-    encoder = onnxruntime.InferenceSession(model.SerializeToString())
+    from examples.embedding import DIMENSIONS, MODEL, REPOSITORY, embed
 
-    tokens = [encoding.ids for encoding in tokenizer.encode_batch(sentences)]
-    lengths = np.array([len(ids) for ids in tokens])
-    embeddings = np.empty((len(tokens), 384 * layers), np.float32)
-    for length in np.unique(lengths):
-        alike = np.flatnonzero(lengths == length)  # a batch of one length needs no padding
-        for batch in np.split(alike, range(64, len(alike), 64)):
-            ids = np.array([tokens[at] for at in batch])
-            feed = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
-            outputs = encoder.run([*inner, "last_hidden_state"], feed)
-            embeddings[batch] = np.hstack([unit(layer.mean(axis=1)) for layer in outputs])
-    return embeddings
-
-
-def text(work: Path) -> Sets:
-    sentences = {part for synset in wordnet(work) for part in synset.gloss if len(part) > 10}
-    wide = embed(sorted(sentences), layers=4)
-    yield "text-384", "cosine", wide[:, -384:]
+    model = onnx.load(hf_hub_download(REPOSITORY, MODEL))
+    for layer in (4, 3, 2):  # they go before the last, which is the model's only output
+        name = f"/encoder/layer.{layer}/output/LayerNorm/Add_1_output_0"
+        model.graph.output.insert(0, onnx.ValueInfoProto(name=name))
+    sentences = {part for synset in wordnet() for part in synset.gloss if len(part) > 10}
+    wide = embed(sorted(sentences), most_tokens=32, model=model.SerializeToString())
+    yield "text-384", "cosine", wide[:, -DIMENSIONS:]
     yield "text-1536", "cosine", unit(wide)
 
 

@@ -4,7 +4,6 @@ import argparse
 import math
 import os
 import re
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -12,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench.report import Figure, table
-from bench.sources import wordnet
+from examples.wordnet import wordnet
 from scripts.cluster import Cluster, Connection
 
 TYPES = ("vector", "halfvec", "sparsevec", "bit")
@@ -88,8 +87,7 @@ def load_random(db: Connection, kind: str, values: int, rows: int) -> int:
 
 def tf_idf(rows: int = GLOSSES) -> tuple[list[str], int]:
     """At least `rows` of WordNet's glosses as sparse vectors, and their dimensions."""
-    with tempfile.TemporaryDirectory() as work:
-        texts = [" ".join(synset.gloss).lower() for synset in wordnet(Path(work))]
+    texts = [" ".join(synset.gloss).lower() for synset in wordnet()]
     glosses = [Counter(re.findall("[a-z]+", text)) for text in texts]
     frequency = Counter(word for gloss in glosses for word in gloss)
     index = {word: number for number, word in enumerate(sorted(frequency), 1)}

@@ -1,28 +1,28 @@
-"""Searches and joins dictionary entries by meaning, on a throwaway cluster of $PG_CONFIG."""
+"""Runs the examples and a join on 49,000 nouns, on a throwaway cluster of $PG_CONFIG."""
 
-import tempfile
 import textwrap
 from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
 
-from bench.client import run_prepared, timed, value, wire
+from bench.client import run_prepared, timed, value
 from bench.curves import recall
-from bench.datasets import data_folder
-from bench.sources import Array, embed, wordnet
-from scripts.cluster import Cluster, Connection
+from bench.datasets import Dataset, data_folder
+from bench.sources import Array
+from examples import load
+from examples.database import Connection, connect
+from examples.search import search
+from examples.wordnet import KINDS, nouns
+from scripts.cluster import Cluster
 
-# WordNet's lexicographer files, by number.
-KINDS = {4: "act", 5: "animal", 6: "artifact", 8: "body", 13: "food", 18: "person", 20: "plant"}
 QUESTIONS = (
     "a big wild cat with stripes",
     "something to keep the rain off my head",
     "someone who studies the stars",
 )
-SEARCH = "SELECT id FROM things ORDER BY embedding <=> $1 LIMIT 10"
-JOIN = """SELECT * FROM knn_join('SELECT id, embedding FROM things WHERE kind = ''act''',
-                       'SELECT id, embedding FROM things WHERE kind = ''artifact''',
+SEARCH = "SELECT id FROM nouns ORDER BY embedding <=> $1 LIMIT 10"
+JOIN = """SELECT * FROM knn_join($$SELECT id, embedding FROM nouns WHERE kind = 'act'$$,
+                       $$SELECT id, embedding FROM nouns WHERE kind = 'artifact'$$,
                        k => 5, metric => 'cosine')"""
 SHOWN_ACTS = ("archery", "knitting", "photography", "skiing", "ironing")
 TIMED_SEARCHES = 500
@@ -33,13 +33,10 @@ def dictionary() -> tuple[Array, Array]:
     file = data_folder() / "demo.npz"
     if not file.exists():
         print("Embedding WordNet's definitions with all-MiniLM-L6-v2 (only the first time)...")
-        with tempfile.TemporaryDirectory() as work:
-            synsets = [synset for synset in wordnet(Path(work)) if synset.category in KINDS]
-        rows = [(KINDS[synset.category], synset.word, synset.gloss[0]) for synset in synsets]
-        embeddings = embed([f"{word}: {definition}" for _, word, definition in rows])
+        rows = nouns(KINDS.values())
         file.parent.mkdir(parents=True, exist_ok=True)
         partial = file.with_suffix(".partial.npz")
-        np.savez(partial, rows=np.char.encode(rows), embeddings=embeddings)
+        np.savez(partial, rows=np.char.encode(rows), embeddings=load.embed_nouns(rows))
         partial.rename(file)
     with np.load(file) as saved:
         return np.char.decode(saved["rows"]), saved["embeddings"]
@@ -55,18 +52,15 @@ def run(db: Connection, statement: str) -> None:
 
 
 def nearest(queries: Array, targets: Array, k: int) -> Array:
-    """The exact answer, by NumPy. The embeddings are unit vectors."""
-    batches = np.array_split(queries, 20)
-    return np.concatenate([np.argpartition(-b @ targets.T, k)[:, :k].copy() for b in batches])
+    """The exact answer, by NumPy."""
+    return Dataset("nouns", "cosine", targets, queries).exact(len(queries), k)
 
 
-def search(db: Connection, rows: Array, embeddings: Array) -> None:
+def searches(db: Connection, embeddings: Array) -> None:
     show(SEARCH)
-    _, answers = run_prepared(db, SEARCH, embed(QUESTIONS), rounds=1)
-    for question, ids in zip(QUESTIONS, answers, strict=True):
+    for question in QUESTIONS:
         print(f'\n$1 = "{question}"')
-        for _, word, definition in rows[ids[:5]]:
-            print(f"    {word:24} {textwrap.shorten(definition, 68, placeholder='...')}")
+        search(db, question)
 
     queries = embeddings[:: len(embeddings) // TIMED_SEARCHES][:TIMED_SEARCHES]
     speed, found = run_prepared(db, SEARCH, queries)
@@ -101,23 +95,21 @@ def join(db: Connection, rows: Array, embeddings: Array) -> None:
 
 def main() -> None:
     rows, embeddings = dictionary()
-    with Cluster({"shared_buffers": "512MB"}) as cluster, cluster.connect() as db:
-        run(db, "CREATE EXTENSION vector_ann")
+    with (
+        Cluster({"shared_buffers": "512MB"}) as cluster,
+        connect(cluster.create_database("demo", "vector_ann")) as db,
+    ):
         show("SELECT vector_ann_simd()")
         print(value(db, "SELECT vector_ann_simd()"))
-        columns = "id bigint PRIMARY KEY, kind text, word text, embedding vector(384)"
-        run(db, f"CREATE TABLE things ({columns})")
-        show("COPY things FROM STDIN (FORMAT binary)")
-        with db.cursor().copy("COPY things FROM STDIN (FORMAT binary)") as copy:
-            copy.set_types(["int8", "text", "text", "bytea"])
-            for at, (kind, word, _) in enumerate(rows.tolist()):
-                copy.write_row((at, kind, word, wire(embeddings[at])))
+        run(db, load.TABLE)
+        show(load.COPY)
+        load.fill(db, rows.tolist(), embeddings)
         print(
             f"{len(rows):,} nouns from WordNet (Princeton University), embedded by all-MiniLM-L6-v2"
         )
-        db.execute("VACUUM ANALYZE things")
-        run(db, "CREATE INDEX ON things USING ivfpq (embedding vector_cosine_ops)")
-        search(db, rows, embeddings)
+        db.execute("VACUUM nouns")
+        run(db, load.INDEX)
+        searches(db, embeddings)
         join(db, rows, embeddings)
 
 

@@ -14,8 +14,8 @@ import shards
 from scripts.cluster import Cluster
 from scripts.fleet import Citus, Foreign
 from scripts.installation import Installation
+from scripts.manual import ROOT
 
-CHECKOUT = Path(__file__).parent.parent
 SETTINGS = {"fsync": "off", "shared_buffers": "256MB", "statement_timeout": "5min"}
 database_numbers = itertools.count()
 
@@ -89,7 +89,7 @@ def own_cluster():
 def as_vector(tmp_path_factory):
     """A copy of the installation in which `CREATE EXTENSION vector` creates vector_ann."""
     original, built = Installation(), tmp_path_factory.mktemp("built")
-    for file in (CHECKOUT / "scripts/install", CHECKOUT / "sql/renumber.sql"):
+    for file in (ROOT / "scripts/install", ROOT / "sql/renumber.sql"):
         shutil.copy(file, built)
     with tempfile.TemporaryDirectory() as folder:
         copy = original.copy(Path(folder))
@@ -98,7 +98,8 @@ def as_vector(tmp_path_factory):
                 shutil.copy(file, built)
             for file in copy.folder(name).glob(f"{pattern}*"):
                 file.unlink()
-        env = {**os.environ, "PG_CONFIG": copy.pg_config, "DESTDIR": ""}
+        folders = {name.upper(): copy.folder(name) for name in ("pkglibdir", "sharedir")}
+        env = {**os.environ, **folders, "DESTDIR": ""}
         subprocess.run([built / "install", "--as-vector"], env=env, check=True)
         yield copy
 

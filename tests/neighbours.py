@@ -38,6 +38,28 @@ def make_partitioned(db, name, source):
         ANALYZE {name}""")
 
 
+def make_shop(db):
+    """The manual's tables `items`, `users` and `incoming`.
+
+    Item n lies near corner n % 8, which is its category. Items 900 to 902 are copies of 0 to 2.
+    """
+    db.execute("""
+        SELECT setseed(0);
+        CREATE TABLE items AS
+            SELECT n AS id, 'item' AS title, n % 3 > 0 AS in_stock, n % 5 AS shop,
+                CASE WHEN n % 9 > 0 THEN n % 8 END AS category,
+                (SELECT array_agg(random() - 0.5 + 5 * (d = n % 8)::int)
+                 FROM generate_series(0, 63) d)::vector(64) AS embedding
+            FROM generate_series(0, 799) n;
+        CREATE TABLE users AS SELECT id, shop, embedding FROM items WHERE id < 100;
+        CREATE TABLE incoming AS
+            SELECT 'r' || id AS code, embedding FROM items WHERE id BETWEEN 10 AND 59
+            UNION ALL SELECT 'new', array_fill(1, '{64}')::vector;
+        INSERT INTO items SELECT id + 900, title, false, 0, id, embedding FROM items WHERE id < 3;
+        CREATE INDEX ON items USING ivfpq (embedding vector_cosine_ops);
+        ANALYZE items, users, incoming""")
+
+
 def recall(found, truth):
     return len(set(found) & set(truth)) / len(set(truth))
 

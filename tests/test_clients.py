@@ -7,14 +7,15 @@ import sys
 
 import numpy as np
 import pytest
-from conftest import CHECKOUT, SETTINGS, fresh_database
+from conftest import SETTINGS, fresh_database
 
 from scripts.cluster import PORT, Cluster
+from scripts.manual import ROOT
 
 pytestmark = pytest.mark.clients
 
 ROWS, QUERIES, K = 2000, 20, 10
-FRAMEWORKS = CHECKOUT / "build/frameworks/bin/python"
+FRAMEWORKS = ROOT / "build/frameworks/bin/python"
 CLIENTS = {
     "psycopg": [sys.executable, "with_psycopg.py"],
     "asyncpg": [sys.executable, "with_asyncpg.py"],
@@ -51,12 +52,12 @@ def test_a_filtered_search_uses_the_index_and_finds_the_nearest(server, client):
     with fresh_database(server, "template1") as name:
         env = {key: value for key, value in os.environ.items() if not key.startswith("PG")}
         env.update(PGHOST=str(server.folder), PGPORT=str(PORT), PGUSER="postgres", PGDATABASE=name)
-        env.update(CARGO_TARGET_DIR=str(CHECKOUT / "build/rust-client"))
+        env.update(CARGO_TARGET_DIR=str(ROOT / "build/rust-client"))
         logged = server.log.stat().st_size
         output = subprocess.check_output(
             CLIENTS[client],
             input=json.dumps([rows.tolist(), queries.tolist()]).encode(),
-            cwd=CHECKOUT / "tests/clients",
+            cwd=ROOT / "tests/clients",
             env=env,
         )
         plans = server.log.read_bytes()[logged:].decode()

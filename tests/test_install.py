@@ -11,8 +11,8 @@ import pytest
 
 from scripts.cluster import Cluster
 from scripts.installation import Installation
-
-CHECKOUT = Path(__file__).parent.parent
+from scripts.manual import ROOT, VERSION
+from tests.test_docs import assert_runs_the_readme
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def make(target, tmp_path):
     command = ["make", "-o", library, f"out={library.parent}", f"PG_CONFIG={target.pg_config}"]
     env = {**os.environ, "MAKEFLAGS": "", "DESTDIR": ""}
     return lambda *arguments: subprocess.run(
-        [*command, *arguments], cwd=CHECKOUT, env=env, stderr=subprocess.PIPE, text=True
+        [*command, *arguments], cwd=ROOT, env=env, stderr=subprocess.PIPE, text=True
     )
 
 
@@ -106,7 +106,7 @@ def test_destdir_takes_every_file(target, make, tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("dpkg-deb"), reason="packaging needs dpkg")
-def test_both_packages_hold_a_working_extension(target, make, tmp_path):
+def test_both_packages_run_the_readme(target, make, tmp_path):
     assert make("package", f"PACKAGE_DIR={tmp_path}").returncode == 0
     assert not vector_files(target)
 
@@ -115,8 +115,7 @@ def test_both_packages_hold_a_working_extension(target, make, tmp_path):
     [script] = tmp_path.glob("vector_ann-*/install")
     subprocess.run(script, env={**os.environ, "PG_CONFIG": target.pg_config}, check=True)
     with Cluster(installation=target) as cluster, cluster.connect() as db:
-        db.execute("CREATE EXTENSION vector_ann")
-        assert_searches(db)
+        assert_runs_the_readme(db)
         major = db.info.server_version // 10000
 
     [deb] = tmp_path.glob(f"postgresql-{major}-vector-ann_*.deb")
@@ -126,3 +125,26 @@ def test_both_packages_hold_a_working_extension(target, make, tmp_path):
             "lib/postgresql/%d/lib" if file.suffix == ".so" else "share/postgresql/%d/extension"
         )
         assert (tmp_path / "usr" / (folder % major) / file.name).read_bytes() == content
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
+def test_a_clone_installs_with_its_upgrade_scripts(target, make, tmp_path):
+    clone = tmp_path / "clone"
+    subprocess.run(["git", "clone", "-q", "--depth=1", ROOT.as_uri(), clone], check=True)
+    (clone / f"sql/vector_ann--{VERSION}--next.sql").write_text("CREATE VIEW added AS SELECT 7;")
+    assert make("-C", clone, "install").returncode == 0
+    shutil.rmtree(clone)
+    with Cluster(installation=target) as cluster, cluster.connect() as db:
+        assert_runs_the_readme(db)
+        db.execute("ALTER EXTENSION vector_ann UPDATE TO next")
+        assert db.execute("TABLE added").fetchall() == [(7,)]
+
+
+def test_a_tarball_refuses_another_major_version(target, make, tmp_path):
+    assert make("all").returncode == 0
+    (tmp_path / "built/major").write_text("14\n")
+    env = {**os.environ, "PG_CONFIG": target.pg_config}
+    refused = subprocess.run(tmp_path / "built/install", env=env, capture_output=True, text=True)
+    assert refused.returncode != 0
+    assert "built for PostgreSQL 14" in refused.stderr
+    assert not vector_files(target)

@@ -4,17 +4,18 @@ import re
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from psycopg import errors
 
+from scripts.manual import blocks
 from tests.neighbours import (
     OTHER_DISTANCES,
     clustered,
     literal,
     make_other_types,
     make_partitioned,
+    make_shop,
     make_table,
     recall,
 )
@@ -338,30 +339,11 @@ def test_an_update_that_meets_a_concurrent_one(cluster, loaded):
 
 @pytest.fixture
 def recipes(db):
-    """The SQL of docs/lateral.md, on tables where each job has one right answer.
-
-    Item n lies near corner n % 8, which is its category. Items 900 to 902 are copies of 0 to 2.
-    """
-    db.execute("""
-        CREATE SCHEMA recipes;
-        SET LOCAL search_path = recipes, public;
-        SELECT setseed(0);
-        CREATE TABLE items AS
-            SELECT n AS id, 'item' AS title, n % 3 > 0 AS in_stock, n % 5 AS shop,
-                CASE WHEN n % 9 > 0 THEN n % 8 END AS category,
-                (SELECT array_agg(random() - 0.5 + 5 * (d = n % 8)::int)
-                 FROM generate_series(0, 63) d)::vector(64) AS embedding
-            FROM generate_series(0, 799) n;
-        CREATE TABLE users AS SELECT id, shop, embedding FROM items WHERE id < 100;
-        CREATE TABLE incoming AS
-            SELECT 'r' || id AS code, embedding FROM items WHERE id BETWEEN 10 AND 59
-            UNION ALL SELECT 'new', array_fill(1, '{64}')::vector;
-        INSERT INTO items SELECT id + 900, title, false, 0, id, embedding FROM items WHERE id < 3;
-        CREATE INDEX ON items USING ivfpq (embedding vector_cosine_ops);
-        ANALYZE items, users, incoming""")
-    page = (Path(__file__).parent.parent / "docs/lateral.md").read_text()
+    """The SQL of docs/lateral.md, on tables where each job has one right answer."""
+    db.execute("CREATE SCHEMA recipes; SET LOCAL search_path = recipes, public")
+    make_shop(db)
     names = ["first", "recommend", "link", "duplicates", "near duplicates", "label"]
-    return dict(zip(names, re.findall(r"```sql\n(.*?);\n```", page, re.S), strict=True))
+    return dict(zip(names, blocks("docs/lateral.md"), strict=True))
 
 
 def test_recommendations(db, recipes):
