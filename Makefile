@@ -102,6 +102,8 @@ tests/clients/node/node_modules: tests/clients/node/package-lock.json
 privately = copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && trap 'exit 130' INT TERM && \
 	pg_config=$$(python3 -m scripts.installation "$$PG_CONFIG" "$$copy") && \
 	$(MAKE) PG_CONFIG="$$pg_config" DESTDIR= $(1)
+# The build comes first and uses the original, whose fixed path lets cargo keep the bindings.
+installed = $(MAKE) all && $(call privately,install $(1))
 
 # --- Checks, demo and benchmark ---
 
@@ -117,16 +119,14 @@ test-server: setup build/venv/test.installed
 	@PATH="$(pgrx_root)/bin:$$PATH" cargo-pgrx --version 2>/dev/null | grep -qw '$(pgrx_version)' || \
 		CARGO_PROFILE_DEV_DEBUG=false cargo install cargo-pgrx --version $(pgrx_version) \
 		--locked --debug --no-default-features --root '$(pgrx_root)'
-	@$(MAKE) all
-	@$(call privately,run-pgrx-tests install run-pytest)
+	@$(call privately,run-pgrx-tests)
+	@$(call installed,run-pytest)
 
 test-clients: setup build/frameworks/installed tests/clients/node/node_modules
-	@$(MAKE) all
-	@$(call privately,install run-pytest PYTEST_ARGS="-m clients $(PYTEST_ARGS)")
+	@$(call installed,run-pytest PYTEST_ARGS="-m clients $(PYTEST_ARGS)")
 
 test-examples: examples build/venv/test.installed
-	@$(MAKE) all
-	@$(call privately,install run-pytest PYTEST_ARGS="-m examples $(PYTEST_ARGS)")
+	@$(call installed,run-pytest PYTEST_ARGS="-m examples $(PYTEST_ARGS)")
 
 # SOAK is the share of the full amounts: at 1, well over an hour.
 SOAK ?= 1
@@ -134,8 +134,7 @@ soak_tests := $(patsubst %,tests/test_%.py,check crash replica concurrency resou
 
 soak: setup build/venv/test.installed
 	SOAK=$(SOAK) cargo test --package vector_ann_search --test core damage::
-	@$(MAKE) all
-	@export SOAK=$(SOAK) && $(call privately,PYTEST_ARGS='$(soak_tests) $(PYTEST_ARGS)' install run-pytest)
+	@export SOAK=$(SOAK) && $(call installed,run-pytest PYTEST_ARGS='$(soak_tests) $(PYTEST_ARGS)')
 
 test-arm64: setup $(arm64_rustc)
 	scripts/setup qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
@@ -160,16 +159,13 @@ lint-extension: setup
 examples: setup build/venv/examples.installed
 
 demo: examples
-	@$(MAKE) all
-	@$(call privately,install run-demo)
+	@$(call installed,run-demo)
 
 bench: setup build/venv/bench.installed
-	@$(MAKE) all
-	@$(call privately,install run-bench)
+	@$(call installed,run-bench)
 
 formats: setup build/venv/test.installed
-	@$(MAKE) all
-	@$(call privately,install run-formats)
+	@$(call installed,run-formats)
 
 # --- Steps that run on the copy ---
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from bench.client import value
-from bench.datasets import Dataset, data_folder, open_dataset
+from bench.datasets import Dataset, open_dataset, set_argument
 from bench.engines import OURS, PEERS, engine
 from bench.measure import Trial
 from bench.report import Figure, number, table
@@ -15,17 +15,7 @@ from scripts.installation import Installation
 
 PARTS = ("search", "join", "filters", "writes")
 QUICK = "text-384:30000"
-LEAST_ROWS = 2000
 SCHEMA = "vector_ann_bench"
-
-
-def set_argument(text: str) -> tuple[str, int | None]:
-    name, _, rows = text.partition(":")
-    if name not in SOURCES and not (data_folder() / name / "metric").exists():
-        raise argparse.ArgumentTypeError(f"{name} is none of {', '.join(SOURCES)}")
-    if rows and not (rows.isdigit() and int(rows) >= LEAST_ROWS):
-        raise argparse.ArgumentTypeError(f"the rows must be a number, {LEAST_ROWS} or more")
-    return name, int(rows) if rows else None
 
 
 def peer_argument(text: str) -> tuple[str, str]:

@@ -1,5 +1,6 @@
 """Benchmark sets on disk: a folder each, with base.npy, queries.npy and metric."""
 
+import argparse
 import os
 import sys
 import tempfile
@@ -10,7 +11,7 @@ import numpy as np
 
 from bench.sources import SOURCES, Array, unit
 
-QUERIES, MOST_ROWS = 10_000, 1_000_000
+QUERIES, LEAST_ROWS, MOST_ROWS = 10_000, 2000, 1_000_000
 TAGS = 1000  # a row's tag is its id modulo this, so `tag < 10` keeps a random 1%
 
 
@@ -48,6 +49,15 @@ class Dataset:
         batches = np.array_split(self.scaled(self.queries[:queries]), 25)
         nearest = [np.argpartition(offset - batch @ base.T, k)[:, :k].copy() for batch in batches]
         return np.asarray(ids[np.concatenate(nearest)])
+
+
+def set_argument(text: str) -> tuple[str, int | None]:
+    name, _, rows = text.partition(":")
+    if name not in SOURCES and not (data_folder() / name / "metric").exists():
+        raise argparse.ArgumentTypeError(f"{name} is none of {', '.join(SOURCES)}")
+    if rows and not (rows.isdigit() and int(rows) >= LEAST_ROWS):
+        raise argparse.ArgumentTypeError(f"the rows must be a number, {LEAST_ROWS} or more")
+    return name, int(rows) if rows else None
 
 
 def open_dataset(name: str) -> Dataset:

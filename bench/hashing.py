@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from bench.client import load, run_prepared, timed, value
+from bench.curves import recall
 from bench.datasets import open_dataset
 from bench.report import Figure, table
 from examples.wordnet import wordnet
@@ -120,8 +121,7 @@ def search(db: Connection) -> str:
     def figures(condition: str, queries: int) -> list[Figure]:
         statement = f"SELECT id FROM items WHERE {condition} ORDER BY v <=> $1 LIMIT {K}"
         rate, found = run_prepared(db, statement, data.queries[:queries])
-        hits = sum(len(set(ids) & set(best)) for ids, best in zip(found, truth, strict=False))
-        return [Figure("recall", hits / (K * queries)), Figure("queries a second", rate)]
+        return [Figure("recall", recall(found, truth[:queries])), Figure("queries a second", rate)]
 
     results["exact"] = figures("true", QUERIES // 10)
     for (bits, tables), probe_counts in PROBES_BY_SHAPE.items():

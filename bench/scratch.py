@@ -5,15 +5,15 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 
 from bench.client import load
-from bench.datasets import Dataset, open_dataset
+from bench.datasets import Dataset, open_dataset, set_argument
 from scripts.cluster import Cluster, Connection
 
 
 def chosen_set(description: str | None, default: str) -> Dataset:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("set", nargs="?", default=default, metavar="SET[:ROWS]")
-    name, _, rows = parser.parse_args().set.partition(":")
-    return open_dataset(name).first(int(rows) if rows else None)
+    parser.add_argument("set", nargs="?", type=set_argument, default=default, metavar="SET[:ROWS]")
+    name, rows = parser.parse_args().set
+    return open_dataset(name).first(rows)
 
 
 @contextlib.contextmanager

@@ -4,12 +4,12 @@ import argparse
 import math
 import os
 import re
-import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from bench.client import timed
 from bench.report import Figure, table
 from examples.wordnet import wordnet
 from scripts.cluster import Cluster, Connection
@@ -104,9 +104,7 @@ def seconds(db: Connection, case: Case, folder: Path) -> float:
     if case.before:
         db.execute(case.before)
     statement = case.statement.replace("FOLDER", str(folder))
-    start = time.perf_counter()
-    db.execute(statement)
-    return time.perf_counter() - start
+    return timed(lambda: db.execute(statement))[0]
 
 
 def compare(

@@ -1,6 +1,8 @@
 """Moving between pgvector and vector_ann under the name `vector`."""
 
+import os
 import shutil
+import subprocess
 import time
 
 import numpy as np
@@ -10,6 +12,7 @@ from conftest import SETTINGS, fresh_database
 
 from scripts.cluster import Cluster
 from scripts.installation import Installation
+from scripts.manual import blocks
 
 ROWS, DIMENSIONS = 300, 24
 # Each has the name of its type.
@@ -127,6 +130,28 @@ def restore(cluster, db, script):
     cluster.run("psql", "-Xq", "-v", "ON_ERROR_STOP=1", cluster.dsn(db.info.dbname), stdin=script)
 
 
+def wait_until_equal(old, new):
+    deadline = time.monotonic() + 60
+    while contents(new) != contents(old):
+        assert time.monotonic() < deadline, "the subscriber did not catch up"
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize("commands", blocks("docs/migration.md", "sh")[1:], ids=["dump", "live"])
+def test_the_manuals_commands_move_the_data(old, ours, new, commands):
+    old.execute("CREATE EXTENSION vector")
+    create_items(old)
+    create_extremes(old)
+    env = {"PATH": f"{ours.bindir}:{os.defpath}"}
+    for name, info in (("OLD", old.info), ("NEW", new.info)):
+        env[name] = f"host={info.host} port={info.port} user={info.user} dbname={info.dbname}"
+    try:
+        subprocess.run(["bash", "-eo", "pipefail", "-c", commands], env=env, check=True)
+        wait_until_equal(old, new)
+    finally:
+        new.execute("DROP SUBSCRIPTION IF EXISTS move")
+
+
 def test_every_object_and_setting_of_pgvector_is_here(old, new):
     def surface(db):
         db.execute("CREATE EXTENSION vector; SELECT '[1]'::vector")
@@ -189,12 +214,6 @@ def test_a_dump_restores_bit_identical_with_every_index(theirs, old, ours, new, 
 
 @pytest.mark.parametrize("binary", [False, True], ids=["text", "binary"])
 def test_logical_replication_follows_a_pgvector_primary(theirs, old, ours, new, binary):
-    def wait_until_equal():
-        deadline = time.monotonic() + 60
-        while contents(new) != contents(old):
-            assert time.monotonic() < deadline, "the subscriber did not catch up"
-            time.sleep(0.05)
-
     old.execute("CREATE EXTENSION vector")
     create_items(old)
     create_extremes(old)
@@ -205,11 +224,11 @@ def test_logical_replication_follows_a_pgvector_primary(theirs, old, ours, new, 
     primary = psycopg.sql.quote(theirs.dsn(old.info.dbname))
     new.execute(f"CREATE SUBSCRIPTION move CONNECTION {primary} PUBLICATION move WITH ({binary=})")
     try:
-        wait_until_equal()
+        wait_until_equal(old, new)
         add_items(old, range(ROWS, ROWS + 50))
         old.execute("UPDATE items SET vector = vector * vector, halfvec = vector WHERE id % 3 = 1")
         old.execute("DELETE FROM items WHERE id % 5 = 0")
-        wait_until_equal()
+        wait_until_equal(old, new)
     finally:
         new.execute("DROP SUBSCRIPTION move")
     assert_index_answers(new, "graph", "vector", "<=>")
