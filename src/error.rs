@@ -2,7 +2,7 @@
 
 use pgrx::pg_sys::panic::ErrorReport;
 use pgrx::{PgLogLevel, PgSqlErrorCode};
-use std::fmt::Arguments;
+use std::fmt::Display;
 
 /// Raises a PostgreSQL error, unwinding the Rust frames on the way. Each text is a format string.
 ///
@@ -25,12 +25,7 @@ macro_rules! raise {
 #[cold]
 #[inline(never)]
 #[track_caller]
-pub fn raise(
-    code: PgSqlErrorCode,
-    message: Arguments,
-    detail: Option<Arguments>,
-    hint: Option<Arguments>,
-) -> ! {
+pub fn raise<T: Display>(code: PgSqlErrorCode, message: T, detail: Option<T>, hint: Option<T>) -> ! {
     let mut report = ErrorReport::new(code, message.to_string(), "vector_ann");
     if let Some(detail) = detail {
         report = report.set_detail(detail.to_string());

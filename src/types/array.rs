@@ -1,12 +1,13 @@
 //! PostgreSQL's arrays, read and written whole rather than element by element.
 
-use super::check::out_of_range;
+use super::check::refuse;
 use super::datum::View;
 use super::element::Floats;
 use super::output::Output;
-use super::text::{abridged, has_non_zero_digit};
 use pgrx::pg_sys::{self, Oid};
 use std::ffi::CStr;
+use vector_ann_formats::out_of_range;
+use vector_ann_formats::text::{abridged, has_non_zero_digit};
 use vector_ann_kernels::elementwise;
 use zerocopy::{FromBytes, Immutable};
 
@@ -117,7 +118,7 @@ fn round_numerics(mut data: &[u8], floats: &mut [f32]) {
         let digits = text.to_bytes();
         *float = fast_float2::parse(digits).expect("a numeric prints as a number");
         if (float.is_infinite() || *float == 0.0) && has_non_zero_digit(digits) {
-            out_of_range(&abridged(digits), "real");
+            refuse(*out_of_range(&abridged(digits), "real"));
         }
         // SAFETY: the string is no longer used.
         unsafe { super::output::pfree(text.as_ptr().cast_mut().cast()) };

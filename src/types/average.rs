@@ -1,19 +1,19 @@
 //! `avg`. Its state is a `float8[]`: the count of rows, then the sum of each coordinate.
 
-use super::Kind;
 use super::array::Array;
-use super::check::{ANY_DIMENSIONS, check_typmod};
+use super::check::{check_dimensions, check_typmod, check_values};
 use super::datum::{Scratch, View};
 use super::element::{Element, Floats};
 use super::output::Output;
 use crate::fmgr::{Call, Returned};
 use pgrx::pg_sys::{self, Datum, NodeTag};
+use vector_ann_formats::{ANY_DIMENSIONS, Type};
 use vector_ann_kernels::elementwise;
 
 #[inline]
-fn count_and_sums<'a>(state: &Array<'a>, kind: Kind, function: &str) -> (f64, &'a [f64]) {
+fn count_and_sums<'a>(state: &Array<'a>, of: Type, function: &str) -> (f64, &'a [f64]) {
     let Some([count, sums @ ..]) = state.as_list() else {
-        raise!(ERRCODE_INVALID_PARAMETER_VALUE, "{}_{function}: expected state array", kind.name())
+        raise!(ERRCODE_INVALID_PARAMETER_VALUE, "{}_{function}: expected state array", of.name())
     };
     (*count, sums)
 }
@@ -39,7 +39,7 @@ dense_functions! {
         let mut scratch = Scratch::default();
         // SAFETY: the argument is an array.
         let payload = unsafe { scratch.payload(state) };
-        let (count, sums) = count_and_sums(&Array::of(payload), T::KIND, "accum");
+        let (count, sums) = count_and_sums(&Array::of(payload), T::TYPE, "accum");
         if !sums.is_empty() {
             check_typmod(elements.len(), sums.len() as i32);
         }
@@ -61,11 +61,11 @@ dense_functions! {
     }
 
     fn avg(state: Array) -> Option<Output> {
-        let (count, sums) = count_and_sums(&state, T::KIND, "avg");
+        let (count, sums) = count_and_sums(&state, T::TYPE, "avg");
         (count != 0.0).then(|| {
-            T::build(T::KIND.check_dimensions(sums.len() as i64, ANY_DIMENSIONS), |means| {
+            T::build(check_dimensions(T::TYPE, sums.len(), ANY_DIMENSIONS), |means| {
                 means.iter_mut().zip(sums).for_each(|(mean, sum)| *mean = (sum / count) as f32);
-                T::KIND.check_values(means);
+                check_values(T::TYPE, means);
             })
         })
     }
@@ -73,11 +73,11 @@ dense_functions! {
 
 sql_functions! {
     fn vector_combine(a: Array, b: Array) -> Output {
-        let (a_count, a_sums) = count_and_sums(&a, Kind::Vector, "combine");
-        let (b_count, b_sums) = count_and_sums(&b, Kind::Vector, "combine");
+        let (a_count, a_sums) = count_and_sums(&a, Type::Vector, "combine");
+        let (b_count, b_sums) = count_and_sums(&b, Type::Vector, "combine");
         let mut dimensions = ANY_DIMENSIONS;
         for sums in [a_sums, b_sums].into_iter().filter(|sums| !sums.is_empty()) {
-            dimensions = Kind::Vector.check_dimensions(sums.len() as i64, dimensions) as i32;
+            dimensions = check_dimensions(Type::Vector, sums.len(), dimensions) as i32;
         }
         let mut state = new_state(a_count + b_count, a_sums, a_sums.len().max(b_sums.len()));
         state.body::<f64>()[1..].iter_mut().zip(b_sums).for_each(|(sum, more)| *sum += more);

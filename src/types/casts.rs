@@ -1,17 +1,19 @@
 //! Casts among the types, and to and from arrays.
 
 use super::array::Array;
+use super::check::{check_dimensions, check_values};
 use super::element::{Element, Floats};
 use super::output::Output;
-use super::{Kind, Sparse, f16, sparse};
+use super::{Sparse, f16, sparse};
 use pgrx::pg_sys;
+use vector_ann_formats::Type;
 
 dense_functions! {
     fn from_array(array: Array, typmod: i32) -> Output {
-        let len = T::KIND.check_dimensions(array.checked_len() as i64, typmod);
+        let len = check_dimensions(T::TYPE, array.checked_len(), typmod);
         let mut room = Floats::new();
         let values = array.floats(len, &mut room);
-        T::KIND.check_values(values);
+        check_values(T::TYPE, values);
         T::store(values)
     }
 
@@ -22,9 +24,9 @@ dense_functions! {
     }
 
     fn from_sparsevec(vector: Sparse, typmod: i32) -> Output {
-        let len = T::KIND.check_dimensions(vector.dimensions as i64, typmod);
-        if T::KIND == Kind::Halfvec {
-            T::KIND.check_values(vector.values);
+        let len = check_dimensions(T::TYPE, vector.dimensions, typmod);
+        if T::TYPE == Type::Halfvec {
+            check_values(T::TYPE, vector.values);
         }
         T::build(len, |dense| {
             for (index, value) in vector.indices.iter().zip(vector.values) {
@@ -34,28 +36,28 @@ dense_functions! {
     }
 
     fn to_sparsevec(elements: &[T], typmod: i32) -> Output {
-        Kind::Sparsevec.check_dimensions(elements.len() as i64, typmod);
+        check_dimensions(Type::Sparsevec, elements.len(), typmod);
         sparse::from_dense(T::widen(elements, &mut Floats::new()))
     }
 }
 
 sql_functions! {
     fn sparsevec_from_array(array: Array, typmod: i32) -> Output {
-        let len = Kind::Sparsevec.check_dimensions(array.checked_len() as i64, typmod);
+        let len = check_dimensions(Type::Sparsevec, array.checked_len(), typmod);
         let mut room = Floats::new();
         let values = array.floats(len, &mut room);
-        Kind::Sparsevec.check_values(values);
+        check_values(Type::Sparsevec, values);
         sparse::from_dense(values)
     }
 
     fn vector_to_halfvec(values: &[f32], typmod: i32) -> Output {
-        Kind::Halfvec.check_dimensions(values.len() as i64, typmod);
-        Kind::Halfvec.check_values(values);
+        check_dimensions(Type::Halfvec, values.len(), typmod);
+        check_values(Type::Halfvec, values);
         f16::store(values)
     }
 
     fn halfvec_to_vector(elements: &[f16], typmod: i32) -> Output {
-        Kind::Vector.check_dimensions(elements.len() as i64, typmod);
+        check_dimensions(Type::Vector, elements.len(), typmod);
         f32::store(f16::widen(elements, &mut Floats::new()))
     }
 }

@@ -1,18 +1,19 @@
 //! Arithmetic and other functions of `vector` and `halfvec`.
 
-use super::check::{ANY_DIMENSIONS, check_typmod};
+use super::check::{check_dimensions, check_same_dimensions, check_typmod};
 use super::element::{Element, Floats};
 use super::output::Output;
 use super::repeated::Repeated;
 use super::with_dense;
 use pgrx::pg_sys::{self, Datum};
+use vector_ann_formats::ANY_DIMENSIONS;
 use vector_ann_kernels::elementwise;
 
 #[inline(always)]
 fn arithmetic<T: Element>(a: &[T], b: &[T], kernel: impl Fn(&[f32], &[f32], &mut [f32]) -> f32) -> Output {
-    T::KIND.check_same_dimensions(a.len(), b.len());
+    check_same_dimensions(T::TYPE, a.len(), b.len());
     T::build(a.len(), |out| {
-        if !T::KIND.holds(kernel(T::widen(a, &mut Floats::new()), T::widen(b, &mut Floats::new()), out)) {
+        if !T::TYPE.holds(kernel(T::widen(a, &mut Floats::new()), T::widen(b, &mut Floats::new()), out)) {
             raise!(ERRCODE_NUMERIC_VALUE_OUT_OF_RANGE, "value out of range: overflow");
         }
     })
@@ -55,7 +56,7 @@ dense_functions! {
 
     fn mul(a: Repeated<&[T]>, b: Repeated<&[T]>) -> Output {
         arithmetic(a.0, b.0, |a, b, out| {
-            if elementwise::product_vanishes(a, b, T::KIND.too_small()) {
+            if elementwise::product_vanishes(a, b, T::TYPE.too_small()) {
                 raise!(ERRCODE_NUMERIC_VALUE_OUT_OF_RANGE, "value out of range: underflow");
             }
             elementwise::multiply(a, b, out)
@@ -63,7 +64,7 @@ dense_functions! {
     }
 
     fn concat(a: Repeated<&[T]>, b: Repeated<&[T]>) -> Output {
-        let len = T::KIND.check_dimensions((a.0.len() + b.0.len()) as i64, ANY_DIMENSIONS);
+        let len = check_dimensions(T::TYPE, a.0.len() + b.0.len(), ANY_DIMENSIONS);
         let mut output = T::zeros(len);
         let (front, back) = output.body().split_at_mut(a.0.len());
         front.copy_from_slice(a.0);
@@ -75,7 +76,7 @@ dense_functions! {
     fn subvector(elements: &[T], start: i32, count: i32) -> Output {
         let first = i64::from(start).max(1) - 1;
         let end = (i64::from(start) - 1 + i64::from(count)).min(elements.len() as i64);
-        let mut output = T::zeros(T::KIND.check_dimensions(end - first, ANY_DIMENSIONS));
+        let mut output = T::zeros(check_dimensions(T::TYPE, (end - first).max(0) as usize, ANY_DIMENSIONS));
         output.body().copy_from_slice(&elements[first as usize..end as usize]);
         output
     }

@@ -1,15 +1,15 @@
 //! All that differs between `vector` and `halfvec`.
 
-use super::Kind;
 use super::output::{Output, allocate, pfree};
 use half::f16;
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
+use vector_ann_formats::Type;
 use vector_ann_kernels::halves;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 pub trait Element: Copy + FromBytes + IntoBytes + Immutable + KnownLayout {
-    const KIND: Kind;
+    const TYPE: Type;
 
     /// The elements, which are finite, as `f32`.
     fn widen<'a>(elements: &'a [Self], room: &'a mut Floats) -> &'a [f32];
@@ -19,9 +19,6 @@ pub trait Element: Copy + FromBytes + IntoBytes + Immutable + KnownLayout {
 
     /// A new value with these elements, which must fit the type.
     fn store(values: &[f32]) -> Output;
-
-    /// Raises an error for NaN or infinity.
-    fn check_finite(elements: &[Self]);
 
     /// Ordered as the values are, with the two zeros equal.
     fn rank(self) -> i32;
@@ -34,7 +31,7 @@ pub trait Element: Copy + FromBytes + IntoBytes + Immutable + KnownLayout {
 }
 
 impl Element for f32 {
-    const KIND: Kind = Kind::Vector;
+    const TYPE: Type = Type::Vector;
 
     #[inline(always)]
     fn widen<'a>(elements: &'a [f32], _: &'a mut Floats) -> &'a [f32] {
@@ -53,11 +50,6 @@ impl Element for f32 {
         Self::build(values.len(), |elements| elements.copy_from_slice(values))
     }
 
-    #[inline]
-    fn check_finite(elements: &[f32]) {
-        Self::KIND.check_values(elements);
-    }
-
     #[inline(always)]
     fn rank(self) -> i32 {
         let magnitude = self.abs().to_bits() as i32;
@@ -66,7 +58,7 @@ impl Element for f32 {
 }
 
 impl Element for f16 {
-    const KIND: Kind = Kind::Halfvec;
+    const TYPE: Type = Type::Halfvec;
 
     #[inline(always)]
     fn widen<'a>(elements: &'a [f16], room: &'a mut Floats) -> &'a [f32] {
@@ -89,14 +81,6 @@ impl Element for f16 {
         let mut output = Self::zeros(values.len());
         halves::narrow(values, output.body());
         output
-    }
-
-    #[inline]
-    fn check_finite(elements: &[f16]) {
-        let largest = f16::from_bits(elements.iter().fold(0, |most, half| most.max(half.to_bits() & 0x7fff)));
-        if !largest.is_finite() {
-            Self::KIND.refuse(largest.into());
-        }
     }
 
     #[inline(always)]

@@ -1,9 +1,11 @@
 //! Distances and comparisons.
 
+use super::check::check_same_dimensions;
 use super::element::Element;
 use super::repeated::Repeated;
-use super::{Bits, Kind, Sparse, f16};
+use super::{Bits, Sparse, f16};
 use std::cmp::Ordering;
+use vector_ann_formats::Type;
 use vector_ann_kernels::sparse::Entries;
 use vector_ann_kernels::{bits, exact, halves, prefetch_address, sparse};
 use zerocopy::IntoBytes;
@@ -37,7 +39,7 @@ impl<T: Element> Operand for &[T] {
 
     #[inline(always)]
     fn measure(self, other: Self, kernel: impl Fn(Self, Self) -> f64) -> f64 {
-        T::KIND.check_same_dimensions(self.len(), other.len());
+        check_same_dimensions(T::TYPE, self.len(), other.len());
         prefetch_next_row(self, size_of_val(self));
         kernel(self, other)
     }
@@ -60,7 +62,7 @@ impl<'a> Operand for Sparse<'a> {
 
     #[inline(always)]
     fn measure(self, other: Self, kernel: impl Fn(Entries<'a>, Entries<'a>) -> f64) -> f64 {
-        Kind::Sparsevec.check_same_dimensions(self.dimensions, other.dimensions);
+        check_same_dimensions(Type::Sparsevec, self.dimensions, other.dimensions);
         prefetch_next_row(self.indices, 2 * size_of_val(self.indices));
         kernel((self.indices, self.values), (other.indices, other.values))
     }
@@ -128,7 +130,9 @@ sql_functions! {
 
 #[inline(always)]
 fn measure_bits(a: Bits, b: Bits, kernel: impl Fn(&[u8], &[u8]) -> f64) -> f64 {
-    Kind::Bit.check_same_dimensions(a.len, b.len);
+    if a.len != b.len {
+        raise!(ERRCODE_DATA_EXCEPTION, "different bit lengths {} and {}", a.len, b.len);
+    }
     prefetch_next_row(a.bytes, a.bytes.len());
     kernel(a.bytes, b.bytes)
 }

@@ -1,20 +1,27 @@
 //! Building a `sparsevec`, and its functions.
 
 use super::Sparse;
-use super::check::{check_non_zero_count, check_typmod};
+use super::check::{accepted, check_typmod};
 use super::datum::{Scratch, View};
 use super::dense::normalize;
 use super::element::Floats;
 use super::output::Output;
 use pgrx::pg_sys::Datum;
+use vector_ann_formats::check_non_zero_count;
 use vector_ann_kernels::elementwise;
 use zerocopy::transmute_mut;
+
+/// A new value with room for `count` entries.
+#[inline(always)]
+pub fn zeros(dimensions: usize, count: usize) -> Output {
+    accepted(check_non_zero_count(count));
+    Output::varlena([dimensions as u32, count as u32, 0], 8 * count)
+}
 
 /// A new value with `count` entries, whose indices and values `fill` writes.
 #[inline(always)]
 pub fn build(dimensions: usize, count: usize, fill: impl FnOnce(&mut [u32], &mut [f32])) -> Output {
-    check_non_zero_count(count);
-    let mut output = Output::varlena([dimensions as u32, count as u32, 0], 8 * count);
+    let mut output = zeros(dimensions, count);
     let (indices, values) = output.body::<u32>().split_at_mut(count);
     fill(indices, transmute_mut!(values));
     output
@@ -25,23 +32,6 @@ pub fn from_dense(dense: &[f32]) -> Output {
     build(dense.len(), elementwise::count_non_zero(dense), |indices, values| {
         elementwise::gather_non_zero(dense, indices, values);
     })
-}
-
-/// Raises an error unless the indices ascend within the dimensions.
-#[inline]
-pub fn check_indices(indices: &[u32], dimensions: usize) {
-    let ascending = indices.windows(2).fold(true, |so_far, pair| so_far & (pair[0] < pair[1]));
-    if ascending && indices.last().is_none_or(|last| (*last as usize) < dimensions) {
-        return;
-    }
-    if indices.iter().any(|index| *index as usize >= dimensions) {
-        raise!(
-            ERRCODE_DATA_EXCEPTION, "sparsevec index out of bounds";
-            hint: "Indices run from 1 to {dimensions} in text, and from 0 in the binary format."
-        );
-    }
-    let rule = if indices.is_sorted() { "not contain duplicates" } else { "be in ascending order" };
-    raise!(ERRCODE_DATA_EXCEPTION, "sparsevec indices must {rule}");
 }
 
 sql_functions! {

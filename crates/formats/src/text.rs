@@ -1,25 +1,43 @@
 //! Reads pgvector's text, and vectors as JSON, array drivers, Python and NumPy print them.
 
-use crate::types::check::{self, MAX_DENSE_DIMENSIONS, out_of_range};
-use crate::types::element::Element;
-use crate::types::output::Output;
-use crate::types::{Kind, sparse};
-use pgrx::pg_sys::Oid;
+use crate::limits::check_indices;
+use crate::{
+    Class, MAX_DENSE_DIMENSIONS, MAX_NON_ZERO, Refusal, Result, Type, check_non_zero_count, out_of_range,
+};
 use std::ffi::CStr;
 
 /// What a number may be wrapped in.
 const WRAPPERS: [(&str, &str); 5] =
     [("\"", "\""), ("'", "'"), ("np.float32(", ")"), ("np.float64(", ")"), ("np.float16(", ")")];
 
+/// The elements of a `vector` or a `halfvec`.
+#[inline]
+pub fn dense(of: Type, text: &CStr, typmod: i32) -> Result<Vec<f32>> {
+    let values = Reader::new(of, text).dense()?;
+    of.check_dimensions(values.len() as i64, typmod).map(|_| values)
+}
+
+/// Given the dimensions and the number of entries, `room` gives a word for each index and then for each value.
+pub fn sparse<'a>(text: &CStr, typmod: i32, room: impl FnOnce(usize, usize) -> &'a mut [u32]) -> Result<()> {
+    let (mut entries, dimensions) = Reader::new(Type::Sparsevec, text).sparse()?;
+    let dimensions = Type::Sparsevec.check_dimensions(dimensions, typmod)?;
+    entries.sort_unstable_by_key(|entry| entry.0);
+    let (indices, values) = room(dimensions, entries.len()).split_at_mut(entries.len());
+    for (at, (index, value)) in entries.into_iter().enumerate() {
+        (indices[at], values[at]) = (index, value.to_bits());
+    }
+    check_indices(indices, dimensions)
+}
+
 struct Reader<'a> {
-    kind: Kind,
+    of: Type,
     text: &'a [u8],
     rest: &'a [u8],
 }
 
 impl<'a> Reader<'a> {
-    fn new(kind: Kind, text: &'a CStr) -> Self {
-        let mut reader = Reader { kind, text: text.to_bytes(), rest: text.to_bytes() };
+    fn new(of: Type, text: &'a CStr) -> Self {
+        let mut reader = Reader { of, text: text.to_bytes(), rest: text.to_bytes() };
         reader.eat("\u{feff}");
         reader.skip_space();
         reader
@@ -51,39 +69,39 @@ impl<'a> Reader<'a> {
     }
 
     #[inline(always)]
-    fn wrapped<V>(&mut self, read: impl FnOnce(&mut Self) -> V) -> V {
+    fn wrapped<V>(&mut self, read: impl FnOnce(&mut Self) -> Result<V>) -> Result<V> {
         let mut close = None;
         if let [b'"' | b'\'' | b'n', ..] = self.rest {
             close = WRAPPERS.iter().find(|(open, _)| self.eat(open)).map(|(_, close)| close);
         }
-        let value = read(self);
+        let value = read(self)?;
         if let Some(close) = close.filter(|close| !self.eat(close)) {
-            self.expected(close);
+            return Err(self.expected(close));
         }
-        value
+        Ok(value)
     }
 
     #[inline(always)]
-    fn float(&mut self) -> f32 {
+    fn float(&mut self) -> Result<f32> {
         self.wrapped(|reader| {
             let Ok((mut value, mut len)) = fast_float2::parse_partial::<f32, _>(reader.rest) else {
-                reader.expected("a number")
+                return Err(reader.expected("a number"));
             };
             if let Some(b'x' | b'X') = reader.rest.get(len) {
                 (value, len) = reader.hexadecimal();
             }
             let (digits, rest) = reader.rest.split_at(len);
             // A sparse vector would lose the entry.
-            let vanished = reader.kind == Kind::Sparsevec && value == 0.0;
-            if !reader.kind.holds(value) || vanished {
+            let vanished = reader.of == Type::Sparsevec && value == 0.0;
+            if !reader.of.holds(value) || vanished {
                 if has_non_zero_digit(digits) {
-                    out_of_range(&abridged(digits), reader.kind.name());
+                    return Err(out_of_range(&abridged(digits), reader.of.name()));
                 } else if !vanished {
-                    reader.kind.refuse(value);
+                    return Err(reader.of.not_finite(value.is_nan()));
                 }
             }
             reader.rest = rest;
-            value
+            Ok(value)
         })
     }
 
@@ -97,7 +115,7 @@ impl<'a> Reader<'a> {
 
     /// Saturates, so that a huge number gets the error of one that is just too large.
     #[inline(always)]
-    fn integer(&mut self, what: &str) -> i64 {
+    fn integer(&mut self, what: &str) -> Result<i64> {
         self.wrapped(|reader| {
             let negative = !reader.eat("+") && reader.eat("-");
             let (before, mut value) = (reader.rest.len(), 0i64);
@@ -106,18 +124,18 @@ impl<'a> Reader<'a> {
                 reader.rest = rest;
             }
             if reader.rest.len() == before {
-                reader.expected(what);
+                return Err(reader.expected(what));
             }
-            if negative { -value } else { value }
+            Ok(if negative { -value } else { value })
         })
     }
 
-    fn dense(&mut self) -> Vec<f32> {
+    fn dense(&mut self) -> Result<Vec<f32>> {
         let from_numpy = self.symbol("array(");
         let Some((_, close)) =
             [("[", "]"), ("{", "}"), ("(", ")")].into_iter().find(|pair| self.symbol(pair.0))
         else {
-            self.fail("Vector contents must start with \"[\".")
+            return Err(self.fail("Vector contents must start with \"[\"."));
         };
         let close = close.as_bytes()[0];
         let mut values = Vec::with_capacity((self.rest.len() / 2).min(MAX_DENSE_DIMENSIONS + 1));
@@ -125,9 +143,9 @@ impl<'a> Reader<'a> {
         let mut by_commas = None;
         let mut more = self.rest.first() != Some(&close);
         while more {
-            values.push(self.float());
+            values.push(self.float()?);
             if values.len() > MAX_DENSE_DIMENSIONS {
-                return values;
+                return Ok(values);
             }
             let spaced = self.skip_space();
             more = self.rest.first() != Some(&close);
@@ -135,7 +153,7 @@ impl<'a> Reader<'a> {
                 let comma = self.rest.first() == Some(&b',');
                 if !comma && !spaced || comma != *by_commas.get_or_insert(comma) {
                     let separator = if by_commas == Some(false) { "a space" } else { "a comma" };
-                    self.expected(&format!("{separator} or \"{}\"", close as char));
+                    return Err(self.expected(&format!("{separator} or \"{}\"", close as char)));
                 }
                 self.symbol(",");
             }
@@ -145,67 +163,67 @@ impl<'a> Reader<'a> {
         if from_numpy {
             if self.symbol(",") && !["dtype=float32", "dtype=float16"].iter().any(|dtype| self.symbol(dtype))
             {
-                self.expected("a floating-point dtype");
+                return Err(self.expected("a floating-point dtype"));
             }
             if !self.symbol(")") {
-                self.expected("\")\"");
+                return Err(self.expected("\")\""));
             }
         }
         if !self.rest.is_empty() {
-            self.fail("Junk after closing right brace.");
+            return Err(self.fail("Junk after closing right brace."));
         }
-        values
+        Ok(values)
     }
 
     /// The non-zero entries, with indices from zero, and the dimensions.
-    fn sparse(&mut self) -> (Vec<(u32, f32)>, i64) {
+    fn sparse(&mut self) -> Result<(Vec<(u32, f32)>, i64)> {
         if !self.symbol("{") {
-            self.fail("Vector contents must start with \"{\".");
+            return Err(self.fail("Vector contents must start with \"{\"."));
         }
-        let mut entries = Vec::with_capacity((self.rest.len() / 4).min(check::MAX_NON_ZERO + 1));
+        let mut entries = Vec::with_capacity((self.rest.len() / 4).min(MAX_NON_ZERO + 1));
         let mut more = !self.symbol("}");
         while more {
-            let index = u32::try_from(self.integer("an index") - 1).unwrap_or(u32::MAX);
+            let index = u32::try_from(self.integer("an index")? - 1).unwrap_or(u32::MAX);
             self.skip_space();
             if !self.symbol(":") {
-                self.expected("a colon");
+                return Err(self.expected("a colon"));
             }
-            let value = self.float();
+            let value = self.float()?;
             if value != 0.0 {
                 entries.push((index, value));
-                check::check_non_zero_count(entries.len());
+                check_non_zero_count(entries.len())?;
             }
             self.skip_space();
             more = self.symbol(",");
             if !more && !self.symbol("}") {
-                self.expected("a comma or \"}\"");
+                return Err(self.expected("a comma or \"}\""));
             }
         }
         if !self.symbol("/") {
-            self.fail("Unexpected end of input.");
+            return Err(self.fail("Unexpected end of input."));
         }
-        let dimensions = self.integer("the number of dimensions");
+        let dimensions = self.integer("the number of dimensions")?;
         self.skip_space();
         if !self.rest.is_empty() {
-            self.fail("Junk after closing.");
+            return Err(self.fail("Junk after closing."));
         }
-        (entries, dimensions)
+        Ok((entries, dimensions))
     }
 
     #[cold]
-    fn expected(&self, what: &str) -> ! {
+    fn expected(&self, what: &str) -> Box<Refusal> {
         let read = &self.text[..self.text.len() - self.rest.len()];
         let position = 1 + read.iter().filter(|byte| **byte & 0xc0 != 0x80).count();
         self.fail(&format!("Expected {what} at character {position}."))
     }
 
     #[cold]
-    fn fail(&self, detail: &str) -> ! {
+    fn fail(&self, detail: &str) -> Box<Refusal> {
         let is_prose = self.text.trim_ascii().first().is_some_and(|first| *first >= b'A')
             && !self.text.iter().any(|byte| b"[{(".contains(byte));
         let hint = if is_prose {
             "To store or search for a text, pass the numbers that your embedding model makes of it."
-        } else if self.kind == Kind::Sparsevec {
+        } else if self.of == Type::Sparsevec {
             "Write index:value pairs and then the dimensions, as in {1:0.5,3:2}/5."
         } else if self.rest.starts_with(b"...") || self.rest.starts_with("…".as_bytes()) {
             "The vector was shortened for display. Pass all its values, with NumPy's tolist() for example."
@@ -214,12 +232,14 @@ impl<'a> Reader<'a> {
         } else {
             "Write numbers with decimal points, separated by commas, as in [0.5,2,-1e-3]."
         };
-        raise!(
-            ERRCODE_INVALID_TEXT_REPRESENTATION,
-            "invalid input syntax for type {}: \"{}\"", self.kind.name(), abridged(self.text);
-            detail: "{detail}";
-            hint: "{hint}"
-        )
+        let message =
+            format!("invalid input syntax for type {}: \"{}\"", self.of.name(), abridged(self.text));
+        Box::new(Refusal {
+            class: Class::Syntax,
+            message,
+            detail: Some(detail.into()),
+            hint: Some(hint.into()),
+        })
     }
 }
 
@@ -236,26 +256,4 @@ pub fn abridged(text: &[u8]) -> String {
     const SHOWN: usize = 200;
     let start = text[..text.len().min(SHOWN)].utf8_chunks().map(|chunk| chunk.valid());
     start.chain((text.len() > SHOWN).then_some("...")).collect()
-}
-
-dense_functions! {
-    fn input(text: &CStr, _type: Oid, typmod: i32) -> Output {
-        let values = Reader::new(T::KIND, text).dense();
-        T::KIND.check_dimensions(values.len() as i64, typmod);
-        T::store(&values)
-    }
-}
-
-sql_functions! {
-    fn sparsevec_input(text: &CStr, _type: Oid, typmod: i32) -> Output {
-        let (mut entries, dimensions) = Reader::new(Kind::Sparsevec, text).sparse();
-        let dimensions = Kind::Sparsevec.check_dimensions(dimensions, typmod);
-        entries.sort_unstable_by_key(|entry| entry.0);
-        sparse::build(dimensions, entries.len(), |indices, values| {
-            for (at, entry) in entries.iter().enumerate() {
-                (indices[at], values[at]) = *entry;
-            }
-            sparse::check_indices(indices, dimensions);
-        })
-    }
 }

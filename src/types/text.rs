@@ -1,9 +1,14 @@
+//! The text formats: `[1,2,3]` and `{1:1,3:2}/5`.
+//!
 //! Numbers are written exactly as PostgreSQL writes a `real`: the shortest text that reads back the same.
 
-use crate::types::Sparse;
-use crate::types::element::{Element, Floats};
-use crate::types::output::Output;
-use std::ffi::c_int;
+use super::check::accepted;
+use super::element::{Element, Floats};
+use super::output::Output;
+use super::{Sparse, sparse};
+use pgrx::pg_sys::Oid;
+use std::ffi::{CStr, c_int};
+use vector_ann_formats::text;
 
 /// The longest `real`, and a separator.
 const FLOAT_ROOM: usize = 16;
@@ -70,12 +75,22 @@ fn dense_text(values: &[f32]) -> Output {
 }
 
 dense_functions! {
+    fn input(text: &CStr, _type: Oid, typmod: i32) -> Output {
+        T::store(&accepted(text::dense(T::TYPE, text, typmod)))
+    }
+
     fn output(elements: &[T]) -> Output {
         dense_text(T::widen(elements, &mut Floats::new()))
     }
 }
 
 sql_functions! {
+    fn sparsevec_input(text: &CStr, _type: Oid, typmod: i32) -> Option<Output> {
+        let mut output = None;
+        accepted(text::sparse(text, typmod, |dimensions, count| output.insert(sparse::zeros(dimensions, count)).body()));
+        output
+    }
+
     fn sparsevec_output(vector: Sparse) -> Output {
         let mut output = Output::cstring(3 + INDEX_ROOM + (INDEX_ROOM + FLOAT_ROOM) * vector.values.len());
         let mut writer = Writer { text: output.body(), len: 0 };
