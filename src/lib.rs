@@ -23,6 +23,7 @@ pgrx::pg_module_magic!(name, version);
 
 #[pgrx::pg_guard]
 pub extern "C-unwind" fn _PG_init() {
+    storage::Reserve::stand();
     settings::define();
     index::define_options();
     scan::METHODS.register();

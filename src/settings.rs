@@ -12,6 +12,7 @@ pub const MAX_EF_SEARCH: i32 = 100_000;
 pub static TARGET_RECALL: GucSetting<f64> = GucSetting::<f64>::new(DEFAULT_RECALL);
 /// In kilobytes.
 pub static JOIN_MEMORY: GucSetting<i32> = GucSetting::<i32>::new(256 << 10);
+pub static SEARCH_MEMORY: GucSetting<i32> = GucSetting::<i32>::new(64 << 10);
 pub static ENABLE_KNN_JOIN: GucSetting<bool> = GucSetting::<bool>::new(true);
 /// Zero leaves the effort to `TARGET_RECALL`.
 pub static IVFPQ_PROBES: GucSetting<i32> = GucSetting::<i32>::new(0);
@@ -124,6 +125,8 @@ pub fn define() {
             None,
         );
     }
+    let purpose = c"The memory past which a search reads the table and sorts in temporary files.";
+    integer(c"vector_ann.search_memory", purpose, &SEARCH_MEMORY, (64, i32::MAX), GucFlags::UNIT_KB);
     let purpose = c"The memory past which a kNN join works in batches.";
     integer(c"vector_ann.join_memory", purpose, &JOIN_MEMORY, (4 << 10, i32::MAX), GucFlags::UNIT_KB);
     let (name, purpose) =

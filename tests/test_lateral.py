@@ -291,6 +291,31 @@ def test_dimensions_may_differ_between_groups_but_not_within(db):
         batched(db, f"SELECT q.id, n.d FROM mixed q, {nearest(table='mixed')}")
 
 
+@pytest.mark.parametrize("table", TABLES)
+@pytest.mark.parametrize(
+    "where", ["t.id + 0 < 0", "t.tenant = q.tenant + 100", "t.id - t.id <> q.id - q.id"]
+)
+def test_other_dimensions_are_no_error_where_no_row_passes(db, table, where):
+    db.execute("CREATE TABLE narrow AS SELECT id, tenant, subvector(v, 1, 3) v FROM users")
+    db.execute("ANALYZE narrow")
+    query = f"SELECT q.id, n.d FROM narrow q, {nearest(where, table=table)}"
+    assert batched(db, query) == ordinary(db, query) == []
+    with pytest.raises(errors.DataException, match="different vector dimensions"):
+        batched(db, query.replace(where, "true"))
+
+
+@pytest.mark.parametrize("method", ["ivfpq", "hnsw"])
+def test_a_threshold_gives_as_many_rows_as_the_ordinary_plan(db, method):
+    make_table(db, "many", 12_000, seed=3)
+    db.execute(f"CREATE INDEX ON many USING {method} (v vector_l2_ops)")
+    db.execute("SET LOCAL vector_ann.target_recall = 0.3")
+    query = """SELECT q.id, count(*) FROM users q, LATERAL (
+        SELECT FROM many t WHERE t.v <-> q.v < 3.3 ORDER BY t.v <-> q.v LIMIT 20) n GROUP BY 1"""
+    counts = dict(ordinary(db, query))
+    assert min(counts.values()) < max(counts.values()) == 20
+    assert dict(batched(db, query)) == counts
+
+
 @pytest.mark.parametrize("operator", ["<->", "<=>", "<#>", "<+>"])
 @pytest.mark.parametrize("cast", ["vector", "halfvec(24)"])
 def test_distances_are_the_operators_own(db, cast, operator):

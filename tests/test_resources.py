@@ -5,7 +5,18 @@ import time
 import numpy as np
 import psycopg
 import pytest
-from workload import METHODS, amount, create_items, limit, load, one, status
+from workload import (
+    METHODS,
+    Load,
+    amount,
+    create_items,
+    limit,
+    load,
+    one,
+    plan_of,
+    search_of,
+    status,
+)
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +74,7 @@ def test_running_out_of_memory_is_an_error(db, connect, job):
     db.execute("CREATE TABLE t (n int, v vector(256))")
     load(db, np.random.default_rng(1).normal(size=(amount(4000, 100_000), 256)))
     refusals, step = 0, 1024 if amount(0, 100) else 3072
-    for headroom in [8 << 10, *range(64 << 10, 1 << 20, step)]:
+    for headroom in [8 << 10, *range(56 << 10, 1 << 20, step)]:
         with connect() as capped:
             capped.execute("SELECT vector_ann_simd()")
             limit(db, capped, f"--as={(status(capped, 'VmSize') + headroom) << 10}")
@@ -74,3 +85,57 @@ def test_running_out_of_memory_is_an_error(db, connect, job):
                 refusals += 1
                 assert one(capped, "SELECT 1") == 1
     assert refusals >= 2
+
+
+def capped_outcomes(db, connect, statement, headrooms):
+    """Whether `statement` succeeds with each number of kilobytes of address space to spare."""
+    for headroom in headrooms:
+        with connect() as capped:
+            capped.execute("SET jit = off; SET enable_seqscan = off")
+            capped.execute(f"EXPLAIN {statement}")
+            limit(db, capped, f"--as={(status(capped, 'VmSize') + headroom) << 10}")
+            try:
+                yield bool(capped.execute(statement))
+            except psycopg.errors.OutOfMemory:
+                yield False
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_search_under_a_memory_cap_never_aborts(cluster, items_db, method):
+    def connect():
+        return cluster.connect(items_db.info.dbname)
+
+    headrooms = [*range(0, 1024, 16 if amount(0, 100) else 128), 1 << 16]
+    *_, with_room = capped_outcomes(items_db, connect, search_of(method, -1, 2400), headrooms)
+    assert with_room
+
+
+@pytest.mark.skipif(not amount(0, 100), reason="for make soak")
+@pytest.mark.parametrize("method", METHODS)
+def test_a_search_keeps_to_its_memory(db, connect, method):
+    db.execute("CREATE UNLOGGED TABLE t (n int, v vector(8)); SET maintenance_work_mem = '1GB'")
+    load(db, np.random.default_rng(1).normal(size=(amount(0, 1_000_000), 8)))
+    db.execute(f"CREATE INDEX ON t USING {method} (v vector_l2_ops); ANALYZE t")
+    db.execute("CREATE TABLE nothing AS SELECT -1 n")
+    order = "ORDER BY v <-> '[1,0,0,0,0,0,0,0]' LIMIT"
+    for rest in [
+        f"{order} 30000",
+        f"{order} 100000000",
+        f"WHERE n + 0 < 0 {order} 10",
+        f"WHERE (SELECT t.n) IN (TABLE nothing) {order} 10",
+    ]:
+        statement = f"SELECT count(*) FROM (SELECT FROM t {rest}) _"
+        assert any(list(capped_outcomes(db, connect, statement, [0, 1 << 10, 1 << 12, 1 << 18])))
+        with connect() as searcher:
+            searcher.execute("SET vector_ann.search_memory = '16MB'; SET jit = off")
+            searcher.execute("SET vector_ann.filter_strategy = index; SET enable_sort = off")
+            assert "Vector Search" in plan_of(searcher, statement)
+            before, peak = status(searcher, "RssAnon"), [0]
+
+            def watch(_, __, searcher=searcher, peak=peak):
+                peak[0] = max(peak[0], status(searcher, "RssAnon"))
+
+            with Load([(connect, watch)]):
+                searcher.execute(statement)
+            print(method, rest, peak[0] - before, "kB")
+            assert peak[0] - before < 1.5 * (16 << 10)

@@ -271,18 +271,58 @@ def test_a_cursor_changes_the_row_that_it_is_at(db):
             assert rows(db, "DELETE FROM t WHERE CURRENT OF near RETURNING id") == current
 
 
-def test_rows_stay_in_order_when_a_threshold_leaves_the_limit_unfilled(db, method):
-    db.execute(f"SET {KNOBS[method]} = 1")
-    for query in QUERIES:
-        search = f"SELECT v <-> {query} FROM t WHERE v <-> {query} <= %s ORDER BY 1 LIMIT 300"
-        [radius] = rows(db, f"SELECT v <-> {query} FROM plain ORDER BY 1 LIMIT 1 OFFSET 250")
-        found = db.execute(search, radius).fetchall()
-        assert found and found == sorted(found)
+@pytest.mark.parametrize(
+    ("source", "inside", "limit"),
+    [
+        ("{t} WHERE", 11, 10),
+        ("{t} WHERE", 250, 300),
+        ("{t} WHERE id < 9000 AND", 10, 10),
+        ("{t} WHERE id < 900 AND", 5, 10),
+        ("{t} JOIN tenants USING (tenant) WHERE", 11, 10),
+        ("{t} JOIN tenants USING (tenant) WHERE", 9, 12),
+    ],
+)
+def test_a_threshold_gives_as_many_rows_as_without_an_index(db, method, source, inside, limit):
+    db.execute(f"SET {KNOBS[method]} = 1; SET enable_hashjoin = off; SET enable_mergejoin = off")
+    form = f"SELECT v <-> {{q}}, id FROM {source} v <-> {{q}} <= %s ORDER BY 1 LIMIT %s"
+    for query, strategy in zip(QUERIES, ["auto", "index"] * 4, strict=False):
+        db.execute(f"SET vector_ann.filter_strategy = {strategy}")
+        search, plain = both(form, query)
+        truth = rows(db, plain % (99, inside))
+        search %= (truth[-1][0], limit)
+        assert "Vector Search" in plan(db, search)
+        found = rows(db, search)
+        assert len(found) == len(set(found) & set(truth)) == min(limit, inside)
+        assert found == sorted(found)
 
 
-def test_a_query_of_other_dimensions_is_refused(db):
+def test_other_dimensions_are_refused_once_a_row_passes_the_filter(db):
+    search = "SELECT id FROM t WHERE id + 0 < {} ORDER BY v <-> '[1,2]' LIMIT 1"
+    assert "Vector Search" in plan(db, search.format(0))
     with pytest.raises(errors.DataException, match="dimensions 24 and 2"):
-        rows(db, "SELECT id FROM t ORDER BY v <-> '[1,2]' LIMIT 1")
+        rows(db, search.format(1))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "SELECT v <#> {q} FROM {t} ORDER BY 1 LIMIT 11900",
+        "SELECT v <#> ({q} - {q}), id FROM {t} ORDER BY 1, id LIMIT 20",
+        "SELECT 1 - (v <=> {q}) FROM {t} ORDER BY 1 DESC LIMIT 5000",
+        "SELECT v <-> {q}, id FROM {t} WHERE id < 9000 AND id % 500 = 1 ORDER BY 1 LIMIT 9",
+        "SELECT v <-> {q} FROM {t} JOIN tenants n ON sign(id % 300 - n.tenant) <> 1"
+        " ORDER BY 1 LIMIT 10",
+    ],
+)
+def test_a_search_that_outgrows_its_memory_sorts_the_table(db, form):
+    search, plain = both(form, QUERIES[9])
+    truth = comparable(rows(db, plain))
+    db.execute("SET vector_ann.search_memory = 64; SET vector_ann.filter_strategy = index")
+    db.execute("SET enable_hashjoin = off; SET enable_mergejoin = off")
+    db.execute("SET vector_ann.target_recall = 1")
+    assert "Strategy: exact, over the table" in plan(db, search)
+    assert comparable(rows(db, search)) == truth
+    assert rows(db, "SELECT * FROM pg_ls_tmpdir()") == []
 
 
 def test_info_and_recall_describe_the_index(db, method):

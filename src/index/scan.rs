@@ -10,7 +10,7 @@ use pgrx::pg_guard;
 use pgrx::pg_sys::{self, IndexScanDesc};
 use vector_ann_search::Tid;
 use vector_ann_search::codec::Uncoded;
-use vector_ann_search::index::{Bag, Index, Sweep};
+use vector_ann_search::index::{Bag, BagRows, Index, Sweep};
 use vector_ann_search::query::Query;
 
 struct Scan {
@@ -21,15 +21,17 @@ struct Scan {
     sweep: Sweep,
     /// What is still to come, the next last. `None` stands for the rows that have codes.
     parts: Vec<Option<Bag>>,
-    bag: (Bag, Vec<Tid>),
+    bag: Option<BagRows>,
 }
 
 impl Scan {
     /// A row, and a distance that is no more than its own.
     fn next(&mut self) -> Option<(Tid, Option<f64>)> {
         loop {
-            if let Some(tid) = self.bag.1.pop() {
-                let least = match self.bag.0 {
+            if let Some(rows) = &mut self.bag
+                && let Some(tid) = rows.next(self.index.store()).or_raise(self.relation)
+            {
+                let least = match rows.bag {
                     Bag::Null => None,
                     Bag::Uncoded(Uncoded::Zero) => Some(f64::NAN),
                     Bag::Uncoded(Uncoded::Remote) => Some(f64::NEG_INFINITY),
@@ -37,7 +39,7 @@ impl Scan {
                 return Some((tid, least));
             }
             match *self.parts.last()? {
-                Some(bag) => self.bag = (bag, self.index.bag(bag).or_raise(self.relation)),
+                Some(bag) => self.bag = Some(BagRows::new(bag)),
                 None => {
                     let query = self.query.as_ref();
                     if let Some((tid, score)) =
@@ -92,7 +94,7 @@ pub unsafe extern "C-unwind" fn rescan(
             None,
             Some(Bag::Uncoded(Uncoded::Remote)),
         ];
-        let (is_null_query, sweep, bag) = (order.is_none(), Sweep::new(0), (Bag::Null, Vec::new()));
+        let (is_null_query, sweep, bag) = (order.is_none(), Sweep::new(0), None);
         *(*scan).opaque.cast() = Some(Scan { relation, index, query, is_null_query, sweep, parts, bag });
         count_scan(relation.relation);
     }

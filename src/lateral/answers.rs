@@ -1,21 +1,19 @@
 //! Joins a batch's queries with a table, and settles each query's answer under its own conditions.
 
 use super::batch::{Batch, Group};
-use super::members::{Members, Places};
+use super::members::Places;
+use super::search::Search;
 use super::spec::Spec;
 use crate::custom_scan::Hit;
-use crate::index::{IndexRelation, OrRaise};
-use crate::join::table::{Choice, FILTER_BYTES, Loaded, NANOS_PER_COST, Rows, TableTargets};
-use crate::join::with_spare_rows;
+use crate::index::{IndexRelation, run_on};
+use crate::join::table::Rows;
 use crate::settings::JOIN_MEMORY;
 use crate::storage::{Work, with_job};
 use pgrx::pg_sys::{self, ExprState};
 use std::ptr::null_mut;
-use vector_ann_search::codec::{Metric, Uncoded};
-use vector_ann_search::index::{Bag, Found, Index};
-use vector_ann_search::job::Job;
-use vector_ann_search::join::{Estimate, Join, Queries, Report, Settings};
-use vector_ann_search::{Result, Tid};
+use vector_ann_search::Error;
+use vector_ann_search::codec::Metric;
+use vector_ann_search::join::{Estimate, Report};
 
 /// A batch finds no more rows than this for each query within a radius. A query with more is asked again.
 const RADIUS_DEPTH: usize = 256;
@@ -51,18 +49,20 @@ pub struct Answers {
     request: Request,
     /// A query that has so many candidates may have more.
     depth: usize,
-    candidates: Vec<Vec<Hit>>,
+    /// `None` where a target has other dimensions. That is an error only once the query is reached, and if
+    /// the target passes its own conditions.
+    candidates: Vec<Option<Vec<Hit>>>,
     places: Places,
 }
 
 /// Queries that can be joined together.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Class {
-    group: Group,
+pub struct Class {
+    pub group: Group,
     /// Zero for NULL.
-    dimensions: usize,
+    pub dimensions: usize,
     /// Its every distance is NaN.
-    is_zero: bool,
+    pub is_zero: bool,
 }
 
 impl Answers {
@@ -72,13 +72,6 @@ impl Answers {
 }
 
 impl Table {
-    /// PostgreSQL takes NaN for the greatest number, so `1 - distance > 0.9` holds for a zero vector's cosine.
-    fn nan_passes(&self, request: Request) -> bool {
-        self.metric == Metric::Cosine
-            && self.spec.threshold.0 < 0.0
-            && request.radius.is_some_and(f64::is_finite)
-    }
-
     /// `None` for a query that can match nothing.
     fn class(&self, batch: &Batch, at: usize, request: Request) -> Option<Class> {
         let (vector, layout) = (batch.vector(at), self.rows.reader.format.layout);
@@ -111,17 +104,20 @@ impl Table {
         let places = Places { source: self.bitmap, bitmap: None, groups };
         let mut answers =
             Answers { batch: batch.number, first, request, depth, candidates: Vec::new(), places };
-        answers.candidates.resize(count, Vec::new());
+        answers.candidates.resize(count, Some(Vec::new()));
         self.batches += 1;
-        let index = self.index.map(IndexRelation::open);
+        let (relation, index) = (self.index, self.index.map(IndexRelation::open));
         with_job(Work::Join, |job| {
             for alike in queries.chunk_by(|a, b| a.0 == b.0) {
                 let rows: Vec<usize> = alike.iter().map(|(_, at)| *at).collect();
                 let search =
                     Search { class: alike[0].0, depth, conditions: null_mut(), index: index.as_ref(), job };
-                let found =
-                    self.search(&search, batch, &rows, request, &mut answers.places).or_raise(self.index);
-                rows.iter().zip(found).for_each(|(at, found)| answers.candidates[at - first] = found);
+                let work = || match self.search(&search, batch, &rows, request, &mut answers.places) {
+                    Err(Error::Dimensions { .. }) => Ok(Vec::new()),
+                    found => found,
+                };
+                let mut found = run_on(relation, work).into_iter();
+                rows.iter().for_each(|at| answers.candidates[at - first] = found.next());
             }
         });
         answers
@@ -131,10 +127,12 @@ impl Table {
     pub fn answer(&mut self, batch: &Batch, answers: &mut Answers) -> Vec<Hit> {
         let (request, mut depth) = (answers.request, answers.depth);
         let at = batch.current - answers.first;
-        let ahead =
-            |rows: usize| answers.candidates.get(at + rows).into_iter().flatten().take(32).map(|hit| hit.tid);
+        let ahead = |rows: usize| {
+            answers.candidates.get(at + rows).into_iter().flatten().flatten().take(32).map(|hit| hit.tid)
+        };
         ahead(2).zip(ahead(1)).for_each(|(later, sooner)| self.rows.heap.foresee(later, sooner));
-        let mut hits = answers.candidates[at].clone();
+        let mut hits =
+            answers.candidates[at].clone().unwrap_or_else(|| self.ask_alone(batch, answers, depth));
         loop {
             let last = hits.last().filter(|_| hits.len() >= depth).copied();
             if !self.conditions.is_null() {
@@ -146,12 +144,10 @@ impl Table {
             let needed = request.rows.and_then(|rows| hits.get(rows - 1));
             let is_settled = last
                 .is_none_or(|last| needed.is_some_and(|needed| !self.spec.ties || !needed.ties_with(last)));
-            let class = self.class(batch, batch.current, request).filter(|_| !is_settled);
-            let Some(class) = class else {
+            if is_settled {
                 hits.truncate(request.rows.filter(|_| !self.spec.ties).unwrap_or(usize::MAX));
                 return hits;
-            };
-            // Alone, a query can have its own conditions tested as part of the search.
+            }
             let is_first_time = depth == answers.depth;
             self.asked_again += is_first_time as usize;
             depth = if is_first_time && needed.is_none() && request.rows.is_some() {
@@ -159,132 +155,23 @@ impl Table {
             } else {
                 64 * depth
             };
-            let (index, report) = (self.index.map(IndexRelation::open), std::mem::take(&mut self.report));
-            let start = std::time::Instant::now();
-            let found = with_job(Work::Join, |job| {
-                let search = Search { class, depth, conditions: self.conditions, index: index.as_ref(), job };
-                self.search(&search, batch, &[batch.current], request, &mut answers.places)
-            });
-            (hits, self.report) = (found.or_raise(self.index).remove(0), report);
-            self.report.spent("ask again", start);
+            hits = self.ask_alone(batch, answers, depth);
         }
     }
 
-    /// Each query's first `depth` rows in the order of SQL's sort, which has places for NaN and NULL too.
-    fn search(
-        &mut self,
-        search: &Search,
-        batch: &Batch,
-        queries: &[usize],
-        request: Request,
-        places: &mut Places,
-    ) -> Result<Vec<Vec<Hit>>> {
-        let Search { class, depth, conditions, index, job } = *search;
-        let nan_passes = self.nan_passes(request);
-        let layout = self.rows.reader.format.layout;
-        let mut estimate = Estimate {
-            is_whole_table: self.estimate.is_whole_table && conditions.is_null(),
-            // One pass serves every group.
-            scan_nanos: self.spec.pass_cost * NANOS_PER_COST / places.groups.len() as f64,
-            ..self.estimate
-        };
-        if let Some(members) = places.groups[&class.group].as_ref() {
-            (estimate.rows, estimate.scan_nanos) = (members.len() as f64, members.len() as f64 * 100.0);
-        }
-        let choice = Members { group: class.group, hashes: &self.hashes, conditions, places };
-        let mut targets = TableTargets { rows: &mut self.rows, choice, estimate };
-        let Some(set) = batch.set(queries[0]) else {
-            return Ok(vec![first_rows(&mut targets, None, depth, None, |_| true)?; queries.len()]);
-        };
-
-        let wanted = Settings::new(self.metric, request.rows.unwrap_or(depth), request.recall);
-        let mut settings = with_spare_rows(wanted, depth);
-        settings.max_distance =
-            request.radius.filter(|_| !(class.is_zero && nan_passes)).unwrap_or(f64::INFINITY);
-        let (mut join, mut answers) = (Join::new(settings, &mut targets, index, job), Vec::new());
-        join.report = std::mem::take(&mut self.report);
-        let mut run = |some: &Queries, is_last: bool| -> Result<()> {
-            let hit = |Found { tid, distance }| Hit { tid, distance: Some(distance) };
-            answers.extend(
-                join.run(some, is_last)?
-                    .into_iter()
-                    .map(|found| found.into_iter().map(hit).collect::<Vec<_>>()),
-            );
-            Ok(())
-        };
-        if set.len() == queries.len() && !set.is_full(&settings, job.memory) {
-            run(set, true)?;
-        } else {
-            let (mut some, mut vectors) =
-                (Queries::new(layout), queries.iter().filter_map(|at| batch.vector(*at)).peekable());
-            while let Some(vector) = vectors.next() {
-                some.push(vector)?;
-                if vectors.peek().is_none() || some.is_full(&settings, job.memory) {
-                    run(&some, vectors.peek().is_none())?;
-                    some.clear();
-                }
-            }
-        }
-        self.report = std::mem::take(&mut join.report);
-        drop(join);
-
-        // The join puts NaN last or, within a radius, leaves it out. It knows nothing of NULL.
-        let Spec { nan_first, nulls_first, .. } = self.spec;
-        let is_unbounded = settings.max_distance == f64::INFINITY;
-        let adds_nan =
-            self.metric == Metric::Cosine && !class.is_zero && (nan_passes || nan_first && is_unbounded);
-        let is_short = answers.iter().any(|answer| answer.len() < depth);
-        let is_few = !self.hashes.is_empty() && targets.choice.places.groups[&class.group].is_some();
-        for (distance, is_wanted, is_first) in
-            [(Some(f64::NAN), adds_nan, nan_first), (None, request.radius.is_none(), nulls_first)]
-        {
-            if !(is_wanted && (is_first || is_short)) {
-                continue;
-            }
-            let bag = if distance.is_some() { Bag::Uncoded(Uncoded::Zero) } else { Bag::Null };
-            let among = index.filter(|_| !is_few).map(|index| index.bag(bag)).transpose()?;
-            let rest = first_rows(&mut targets, among, depth, distance, |loaded| match distance {
-                Some(_) => loaded.vector().is_some_and(|vector| layout.is_zero(vector)),
-                None => loaded.is_null(),
-            })?;
-            for answer in &mut answers {
-                answer.retain(|hit| !(distance.is_some() && hit.is_nan()));
-                let at = if is_first { 0 } else { answer.len() };
-                answer.splice(at..at, rest.iter().copied());
-                answer.truncate(depth);
-            }
-        }
-        Ok(answers)
+    /// Alone, a query can have its own conditions tested as part of the search.
+    fn ask_alone(&mut self, batch: &Batch, answers: &mut Answers, depth: usize) -> Vec<Hit> {
+        let Some(class) = self.class(batch, batch.current, answers.request) else { return Vec::new() };
+        let (index, report) = (self.index.map(IndexRelation::open), std::mem::take(&mut self.report));
+        let start = std::time::Instant::now();
+        let found = with_job(Work::Join, |job| {
+            let search = Search { class, depth, conditions: self.conditions, index: index.as_ref(), job };
+            run_on(self.index, || {
+                self.search(&search, batch, &[batch.current], answers.request, &mut answers.places)
+            })
+        });
+        self.report = report;
+        self.report.spent("ask again", start);
+        found.into_iter().next().unwrap_or_default()
     }
-}
-
-#[derive(Clone, Copy)]
-struct Search<'a> {
-    class: Class,
-    depth: usize,
-    conditions: *mut ExprState,
-    index: Option<&'a Index>,
-    job: &'a Job<'a>,
-}
-
-/// Up to `count` targets that `fit`, all at one `distance`.
-fn first_rows(
-    targets: &mut TableTargets<Members>,
-    among: Option<Vec<Tid>>,
-    count: usize,
-    distance: Option<f64>,
-    fit: impl Fn(&mut Loaded) -> bool,
-) -> Result<Vec<Hit>> {
-    let among =
-        if let Some(tids) = among { Some(tids.into()) } else { targets.choice.among(targets.rows)? };
-    let mut hits = Vec::new();
-    // It ends early with no error once it has enough.
-    let outcome = targets.rows.for_each(among.as_deref(), FILTER_BYTES, |_, tid, loaded| {
-        if targets.choice.key(loaded.row, tid).is_some() && fit(loaded) {
-            hits.try_reserve(1).map_err(|error| Some(error.into()))?;
-            hits.push(Hit { tid, distance });
-        }
-        if hits.len() < count { Ok(()) } else { Err(None) }
-    });
-    outcome.err().flatten().map_or(Ok(hits), Err)
 }

@@ -17,6 +17,7 @@ mod form;
 mod members;
 mod node;
 mod path;
+mod search;
 mod spec;
 mod targets;
 

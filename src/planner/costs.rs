@@ -59,6 +59,11 @@ impl Prices {
         self.table_pages * 110.0 + self.table_rows * (8.0 + self.test) + self.passing_rows * self.distance
     }
 
+    /// Reads every code in the index.
+    pub fn sweep(&self) -> f64 {
+        self.table_rows * (self.candidate / 100.0 + self.distance.min(500.0) / 8.0)
+    }
+
     /// Makes the bitmap, and goes on in the better way.
     pub fn with_bitmap(&self, k: f64) -> f64 {
         self.bitmap + self.exact_by_bitmap(self.bitmap_rows).min(self.search(k, self.bitmap_rows, true))

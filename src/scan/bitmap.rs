@@ -5,7 +5,7 @@ use vector_ann_search::{Result, Tid, TidSet};
 
 pub struct Bitmap {
     pub rows: TidSet,
-    /// Pages of which any row may pass, because the bitmap outgrew `work_mem`.
+    /// Pages of which any row may pass, because the bitmap outgrew its memory.
     pub whole_pages: Vec<u32>,
 }
 
@@ -14,9 +14,10 @@ impl Bitmap {
     /// `source` is a node that makes a bitmap, ready to run.
     pub unsafe fn make(source: *mut pg_sys::PlanState) -> Result<Bitmap> {
         let (mut rows, mut whole_pages) = (Vec::new(), Vec::new());
+        let most_rows = super::memory() / TidSet::BYTES_PER_MEMBER;
         let mut add = |page: u32, places: Option<&[u16]>| {
             pg_sys::check_for_interrupts!();
-            match places {
+            match places.filter(|_| rows.len() < most_rows) {
                 Some(places) => rows
                     .try_reserve(places.len())
                     .map(|()| rows.extend(places.iter().map(|place| Tid::new(page, *place)))),

@@ -16,7 +16,7 @@ pub struct Totals {
 
 impl Totals {
     pub fn add(&mut self, search: &Search) {
-        let is_exact = search.ranker.as_ref().is_some_and(|ranker| ranker.is_exact());
+        let is_exact = search.has_swept();
         let strategy = match search.strategy {
             Strategy::Index if is_exact => "exact, by the index's bounds",
             Strategy::IndexWithBitmap if is_exact => "exact, by the index's bounds and a bitmap",
@@ -28,7 +28,7 @@ impl Totals {
         if !self.strategies.contains(&strategy) {
             self.strategies.push(strategy);
         }
-        for (name, count) in search.ranker.iter().flat_map(|ranker| ranker.work()) {
+        for (name, count) in search.work() {
             match self.work.iter_mut().find(|total| total.0 == name) {
                 Some(total) => total.1 += count,
                 None => self.work.push((name, count)),

@@ -126,6 +126,7 @@ impl State {
     pub fn finish_search(&mut self) {
         if let Some(search) = self.search.take() {
             self.totals.add(&search);
+            search.close();
         }
     }
 }
@@ -138,6 +139,7 @@ unsafe extern "C-unwind" fn next(node: *mut CustomScanState) -> *mut TupleTableS
         unsafe {
             let context = &mut *(*scan).ps.ps_ExprContext;
             let (state, snapshot) = (Node::<State>::state(scan.cast()), (*(*scan).ps.state).es_snapshot);
+            pg_sys::check_for_interrupts!();
             let Some(hit) = state.relation.guard(|| state.advance(snapshot)) else {
                 return null_mut();
             };
@@ -180,6 +182,7 @@ unsafe extern "C-unwind" fn end(node: *mut CustomScanState) {
     // SAFETY: the node has begun, and is not used again.
     unsafe {
         let state = Node::<State>::state(node);
+        state.search.take().into_iter().for_each(Search::close);
         state.rows.close();
         pg_sys::ExecEndNode(state.bitmap);
         pg_sys::index_close(state.relation.relation, pg_sys::NoLock as i32);

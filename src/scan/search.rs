@@ -2,17 +2,19 @@
 //!
 //! It starts by checking the index's candidates as they come, unless a bitmap from other indexes is clearly
 //! cheaper. Rejected candidates are a cost that it watches. Once they near the price of the next strategy,
-//! and the answer is not in sight, it moves on: to the bitmap, and in the end to an exact pass.
+//! and the answer is not in sight, it moves on: to the bitmap, and in the end to an exact pass. It does the
+//! same when it outgrows its memory.
 
 use super::Spec;
 use super::bitmap::Bitmap;
+use super::checker::{Checker, most_rows};
 use super::rows::Rows;
+use super::sorter::Sorter;
 use crate::custom_scan::Hit;
 use crate::settings::{FILTER_STRATEGY, FilterStrategy};
 use pgrx::pg_sys;
-use std::cmp::Ordering;
 use vector_ann_search::codec::Uncoded;
-use vector_ann_search::index::{Bag, Found, Halt, Index, Ranker, Request, Verifier};
+use vector_ann_search::index::{Bag, BagRows, Found, Halt, Index, Ranker, Request};
 use vector_ann_search::{Result, Tid, Value};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -38,10 +40,13 @@ pub struct Search {
     forced: FilterStrategy,
     pub strategy: Strategy,
     bitmap: Option<Bitmap>,
-    pub ranker: Option<Ranker>,
+    ranker: Option<Ranker>,
+    /// Takes over from the ranker, whose work is then noted, for an exact pass.
+    sorter: Option<Sorter>,
+    earlier_work: Vec<(&'static str, usize)>,
     /// What is still to come, the next last. `None` stands for the ranker's rows.
     parts: Vec<Option<Bag>>,
-    bag: Vec<Tid>,
+    bag: Option<BagRows>,
     /// The next last.
     ready: Vec<Hit>,
     returned: Vec<Tid>,
@@ -50,49 +55,15 @@ pub struct Search {
     accepted: usize,
 }
 
-struct Checker<'a> {
-    rows: &'a mut Rows,
-    spec: &'a Spec,
-    bitmap: Option<&'a Bitmap>,
-    wasted: &'a mut f64,
-    accepted: &'a mut usize,
-    wanted: f64,
-    /// The price of the next strategy, and whether the estimates favoured it all along.
-    fallback: (f64, bool),
-}
-
-impl Verifier for Checker<'_> {
-    fn foresee(&mut self, later: Tid, sooner: Tid) {
-        if self.bitmap.is_none() {
-            self.rows.heap.foresee(later, sooner);
-        }
-    }
-
-    fn verify(&mut self, tid: Tid) -> Result<Option<Found>, Halt> {
-        let is_ruled_out = self.bitmap.is_some_and(|bitmap| !bitmap.may_hold(tid));
-        if !is_ruled_out && let Some(Hit { tid, distance }) = self.rows.check(tid) {
-            *self.accepted += 1;
-            return Ok(Some(Found { distance: distance.unwrap_or(f64::NAN), tid }));
-        }
-        *self.wasted += self.spec.prices.rejection(is_ruled_out);
-        let (fallback, is_favoured) = self.fallback;
-        let to_come = *self.wasted * (self.wanted / (*self.accepted + 1) as f64 - 1.0);
-        let patience = if is_favoured { 0.05 } else { 0.3 };
-        if *self.wasted > fallback || *self.wasted > patience * fallback && to_come > fallback {
-            Err(Halt)
-        } else {
-            Ok(None)
-        }
-    }
-}
-
 impl Search {
     /// `vector` is `None` for a NULL query.
     pub fn start(sources: &mut Sources, vector: Option<Value<'static>>, request: Request) -> Result<Search> {
         let (prices, k) = (sources.spec.prices, request.k as f64);
-        if let Some((codec, vector)) = sources.index.codec().zip(vector.as_ref()) {
-            codec.check(vector)?;
-        }
+        let fits = sources
+            .index
+            .codec()
+            .zip(vector.as_ref())
+            .is_none_or(|(codec, vector)| codec.check(vector).is_ok());
         let mut search = Search {
             request,
             vector,
@@ -100,8 +71,10 @@ impl Search {
             strategy: Strategy::Index,
             bitmap: None,
             ranker: None,
+            sorter: None,
+            earlier_work: Vec::new(),
             parts: Vec::new(),
-            bag: Vec::new(),
+            bag: None,
             ready: Vec::new(),
             returned: Vec::new(),
             wasted: 0.0,
@@ -117,7 +90,10 @@ impl Search {
             FilterStrategy::Bitmap => has_bitmap,
             FilterStrategy::Exact => true,
         };
-        if skips_checking {
+        if !fits {
+            // The operator refuses other dimensions, but only if a row passes the filter.
+            search.search_exactly(sources)?
+        } else if skips_checking {
             search.move_on(sources)?
         } else {
             search.search_index(sources)?
@@ -172,25 +148,16 @@ impl Search {
 
     /// Measures every row that passes and has not been returned.
     fn search_exactly(&mut self, sources: &mut Sources) -> Result<()> {
-        let (spec, Rows { heap, measurer }) = (*sources.spec, &mut *sources.rows);
-        let order = |a: &Hit, b: &Hit| compare(&spec, a.distance, b.distance).then(a.tid.cmp(&b.tid));
-        let keep = if spec.is_bounded && !spec.ties { self.request.k.max(1) } else { usize::MAX };
-        let (mut hits, mut cutoff) = (Vec::new(), None);
+        let Rows { heap, measurer } = &mut *sources.rows;
+        self.earlier_work = self.ranker.take().map(|ranker| ranker.work()).unwrap_or_default();
+        (self.ready, self.parts, self.bag) = (Vec::new(), Vec::new(), None);
         self.returned.sort_unstable();
+        // SAFETY: the executor's own context is current.
+        let sorter = self.sorter.insert(unsafe { Sorter::new(sources.spec, self.request.k) });
         let (filter, context) = (measurer.filter, measurer.row.context());
-        let mut visit = |hit: Option<Hit>| -> Result<()> {
+        let mut visit = |hit: Option<Hit>| {
             let is_new = |hit: &Hit| self.returned.binary_search(&hit.tid).is_err();
-            if let Some(hit) = hit.filter(is_new)
-                && cutoff.is_none_or(|cutoff| order(&hit, &cutoff).is_lt())
-            {
-                hits.try_reserve(1)?;
-                hits.push(hit);
-                if hits.len() / 2 > keep {
-                    cutoff = Some(*hits.select_nth_unstable_by(keep, order).1);
-                    hits.truncate(keep);
-                }
-            }
-            Ok(())
+            hit.filter(is_new).map_or(Ok(()), |hit| sorter.push(hit))
         };
         self.strategy = match self.bitmap.as_ref().filter(|bitmap| bitmap.whole_pages.is_empty()) {
             Some(bitmap) => heap
@@ -200,27 +167,33 @@ impl Search {
             None => unsafe { heap.scan(filter, context, 64, || visit(Some(measurer.measure(heap)))) }
                 .map(|()| Strategy::ExactByTable)?,
         };
-        hits.sort_unstable_by(|a, b| order(b, a));
-        (self.ready, self.parts, self.bag) = (hits, Vec::new(), Vec::new());
+        sorter.sort();
         Ok(())
     }
 
     pub fn next(&mut self, sources: &mut Sources) -> Result<Option<Hit>> {
         loop {
+            if let Some(sorter) = &mut self.sorter {
+                return Ok(sorter.next());
+            }
             if let Some(hit) = self.ready.pop() {
                 self.returned.try_reserve(1)?;
                 self.returned.push(hit.tid);
                 return Ok(Some(hit));
             }
-            if let Some(tid) = self.bag.pop() {
-                self.ready.extend(sources.rows.check(tid));
+            if let Some(bag) = &mut self.bag {
+                match bag.next(sources.index.store())? {
+                    Some(_) if self.returned.len() > most_rows() => self.search_exactly(sources)?,
+                    Some(tid) => self.ready.extend(sources.rows.check(tid)),
+                    None => self.bag = None,
+                }
                 continue;
             }
             let is_done = sources.spec.is_bounded && self.returned.len() >= self.request.k && !self.all_tie();
             match self.parts.last().filter(|_| !is_done) {
                 None => return Ok(None),
                 Some(Some(bag)) => {
-                    self.bag = sources.index.bag(*bag)?;
+                    self.bag = Some(BagRows::new(*bag));
                     self.parts.pop();
                 }
                 Some(None) => self.next_batch(sources)?,
@@ -234,6 +207,36 @@ impl Search {
     }
 
     fn next_batch(&mut self, sources: &mut Sources) -> Result<()> {
+        // A radius can cut a batch short, and the next may find nearer rows. Only a stream is sorted later.
+        let least = if sources.spec.is_bounded { self.request.k } else { 1 };
+        let mut found = Vec::new();
+        while found.len() < least {
+            let Ok(batch) = self.rank(sources)? else { return self.move_on(sources) };
+            found.try_reserve(batch.len())?;
+            found.extend(&batch);
+            if !batch.is_empty() {
+                continue;
+            }
+            // Only an exact search can tell that no more rows lie within a radius.
+            let (prices, fallback) = (sources.spec.prices, self.fallback(sources));
+            match self.ranker.as_mut().filter(|ranker| !ranker.is_exact() && self.request.radius.is_finite())
+            {
+                Some(_) if fallback < prices.sweep() => return self.move_on(sources),
+                Some(ranker) => ranker.turn_exact()?,
+                None => {
+                    self.parts.pop();
+                    break;
+                }
+            }
+        }
+        found.sort_unstable();
+        let hit = |row: Found| Hit { tid: row.tid, distance: self.vector.as_ref().map(|_| row.distance) };
+        self.ready.try_reserve(found.len())?;
+        self.ready.extend(found.into_iter().rev().map(hit));
+        Ok(())
+    }
+
+    fn rank(&mut self, sources: &mut Sources) -> Result<Result<Vec<Found>, Halt>> {
         let (prices, fallback) = (sources.spec.prices, self.fallback(sources));
         let wanted = (self.request.k + 2 * self.returned.len()) as f64;
         let is_favoured =
@@ -249,46 +252,20 @@ impl Search {
             fallback: (fallback + 100_000.0, is_favoured),
         };
         let ranker = self.ranker.as_mut().expect("the ranker's part comes with a ranker");
-        // A radius can cut a batch short, and the next may find nearer rows. Only a stream is sorted later.
-        let least = if sources.spec.is_bounded { self.request.k } else { 1 };
-        let mut found = Vec::new();
-        while found.len() < least {
-            let Ok(batch) = ranker.next_batch(sources.index, &mut checker)? else {
-                return self.move_on(sources);
-            };
-            if batch.is_empty() {
-                self.parts.pop();
-                break;
-            }
-            found.try_reserve(batch.len())?;
-            found.extend(batch);
-        }
-        found.sort_unstable();
-        let hit = |row: Found| Hit { tid: row.tid, distance: self.vector.as_ref().map(|_| row.distance) };
-        self.ready.try_reserve(found.len())?;
-        self.ready.extend(found.into_iter().rev().map(hit));
-        Ok(())
+        ranker.next_batch(sources.index, &mut checker)
     }
-}
 
-/// The order of the query's sort key.
-fn compare(spec: &Spec, a: Option<f64>, b: Option<f64>) -> Ordering {
-    let class = |distance: Option<f64>| match distance {
-        None => {
-            if spec.nulls_first {
-                -2
-            } else {
-                2
-            }
-        }
-        Some(distance) if distance.is_nan() => {
-            if spec.nan_first {
-                -1
-            } else {
-                1
-            }
-        }
-        Some(_) => 0,
-    };
-    class(a).cmp(&class(b)).then_with(|| a.partial_cmp(&b).unwrap_or(Ordering::Equal))
+    /// Whether it has gone by the index's true bounds.
+    pub fn has_swept(&self) -> bool {
+        self.ranker.as_ref().is_some_and(Ranker::is_exact)
+    }
+
+    /// What it has done in the index.
+    pub fn work(&self) -> Vec<(&'static str, usize)> {
+        self.ranker.as_ref().map_or_else(|| self.earlier_work.clone(), Ranker::work)
+    }
+
+    pub fn close(self) {
+        self.sorter.into_iter().for_each(Sorter::close);
+    }
 }

@@ -48,6 +48,7 @@ impl Buffers {
     #[inline]
     fn buffer(&self, block: Block, mode: ReadBufferMode::Type) -> Buffer {
         pg_sys::check_for_interrupts!();
+        super::Reserve::poll();
         // SAFETY: the index is open. No page is locked here, so VACUUM's pause holds no one up.
         unsafe {
             if self.vacuum.is_some() {

@@ -96,7 +96,7 @@ impl Drop for Backend {
 impl Host for Backend {
     fn poll(&self) {
         pg_sys::check_for_interrupts!();
-        Reserve::raise_if_drawn_on();
+        Reserve::poll();
     }
 
     fn progress(&self, phase: Phase, done: usize, total: usize) {

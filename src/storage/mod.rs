@@ -14,6 +14,7 @@ mod toast;
 pub use buffers::Buffers;
 pub use heap::{Heap, item_pointer, tid_of};
 pub use job::{Work, with_job};
+pub use reserve::Reserve;
 pub use row::Row;
 pub use statistics::count_scan;
 pub use toast::Detoaster;

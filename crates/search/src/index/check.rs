@@ -1,6 +1,6 @@
 //! Looks for damage: in the pages themselves, and against the table's rows. It changes and blocks nothing.
 
-use super::{Bag, Index, Retries};
+use super::{Bag, BagRows, Index, Retries};
 use crate::error::{filled, push};
 use crate::rows::Row;
 use crate::space::Space;
@@ -13,6 +13,8 @@ use std::rc::Rc;
 
 /// Writers make a sound index seem faulty for a moment, so a fault counts once this many passes have met it.
 const PASSES: usize = 3;
+/// Sorting them answers no cancel, so it must be brief.
+const MOST_ENTRIES: usize = 8_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
@@ -101,7 +103,7 @@ pub fn check_pages(store: Rc<dyn Store>) -> Result<BTreeSet<Fault>> {
     Ok(faults)
 }
 
-/// What is remembered of a row's entry. Codes differ a little from one CPU to another, so it is not a hash.
+/// What is remembered of a row's entry. It allows for rounding, so it is not a hash.
 #[derive(Clone, Copy)]
 enum Print {
     Bag(Bag),
@@ -109,7 +111,7 @@ enum Print {
 }
 
 impl Print {
-    /// Also returns how far another CPU's rounding may move its numbers.
+    /// Also returns how far rounding may move its numbers.
     fn of(space: Space, row: Row) -> (Print, f32) {
         let sign = |at: usize| 1 - 2 * (at.count_ones() as i32 & 1);
         let sum =
@@ -153,7 +155,7 @@ impl<'a> Entries<'a> {
     /// Starts at the table's page `first`, and takes as many pages as fit in `memory`.
     pub fn read(index: &'a Index, first: u32, memory: usize) -> Result<Entries<'a>> {
         let space = index.codec().map_or(Space::Rotated, |codec| codec.space());
-        let most = (memory / 2 / size_of::<(Tid, Print)>()).max(1024);
+        let most = (memory / 2 / size_of::<(Tid, Print)>()).clamp(1024, MOST_ENTRIES);
         let (pages, mut sorted) = Retries::default().run(index.store(), || {
             let (mut pages, mut entries) = (first..u32::MAX, Vec::new());
             let mut add = |tid: Tid, print: &dyn Fn() -> Print| {
@@ -166,7 +168,10 @@ impl<'a> Entries<'a> {
                 if pages.contains(&tid.page()) { push(&mut entries, (tid, print())) } else { Ok(()) }
             };
             for bag in Bag::ALL {
-                index.bag(bag)?.into_iter().try_for_each(|tid| add(tid, &|| Print::Bag(bag)))?;
+                let mut rows = BagRows::new(bag);
+                while let Some(tid) = rows.next(index.store())? {
+                    add(tid, &|| Print::Bag(bag))?;
+                }
             }
             index.for_each_row(&mut |row| add(row.tid, &|| Print::of(space, row).0))?;
             Ok((pages, entries))

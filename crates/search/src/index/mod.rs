@@ -1,5 +1,6 @@
 //! What every index method shares: the first page, the rows that have no code, and the order of results.
 
+mod bag;
 mod build;
 mod check;
 mod method;
@@ -8,6 +9,7 @@ mod rank;
 mod retries;
 mod sweep;
 
+pub use bag::{Bag, BagRows};
 pub use build::Builder;
 pub use check::{Audit, Entries, Fault, check_pages};
 pub use method::{Candidates, Effort, Facts, Method, MethodId, Options, Want};
@@ -16,12 +18,11 @@ pub use rank::{Halt, Ranker, Request, Verifier};
 pub use retries::Retries;
 pub use sweep::Sweep;
 
-use crate::codec::{Codec, Frame, Metric, Uncoded};
+use crate::codec::{Codec, Frame, Metric};
 use crate::job::Job;
 use crate::rows::Row;
 use crate::spool::Spool;
 use crate::store::allocator::{self, Usage};
-use crate::store::chain::{Chain, Mark};
 use crate::store::records::{Reaper, Tally};
 use crate::store::{self, Block, Extent, Page, Store, Writers, fixed};
 use crate::{Error, Result, Tid, Value};
@@ -54,26 +55,6 @@ impl Meta {
         let mut page = Page::new(fixed::tag(fixed::META), &store::encode(self));
         page.extra[0] = FORMAT_VERSION;
         store.put(fixed::META, &page);
-    }
-}
-
-/// The rows that have no code, by the reason.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Bag {
-    Null,
-    Uncoded(Uncoded),
-}
-
-impl Bag {
-    pub const ALL: [Bag; 3] = [Bag::Null, Bag::Uncoded(Uncoded::Zero), Bag::Uncoded(Uncoded::Remote)];
-
-    fn chain(self) -> Chain {
-        let head = match self {
-            Bag::Null => fixed::NULL_ROWS,
-            Bag::Uncoded(Uncoded::Zero) => fixed::ZERO_ROWS,
-            Bag::Uncoded(Uncoded::Remote) => fixed::REMOTE_ROWS,
-        };
-        Chain { head, tag: fixed::tag(head), stride: Tid::BYTES }
     }
 }
 
@@ -150,12 +131,10 @@ impl Index {
     }
 
     pub fn bag(&self, bag: Bag) -> Result<Vec<Tid>> {
-        let mut tids = Vec::new();
-        bag.chain().read(self.store(), Mark::default(), &mut |records| {
-            tids.try_reserve(records.len() / Tid::BYTES)?;
-            tids.extend(records.chunks_exact(Tid::BYTES).map(Tid::read).filter(|tid| *tid != Tid::DEAD));
-            Ok(())
-        })?;
+        let (mut rows, mut tids) = (BagRows::new(bag), Vec::new());
+        while let Some(tid) = rows.next(self.store())? {
+            crate::error::push(&mut tids, tid)?;
+        }
         Ok(tids)
     }
 

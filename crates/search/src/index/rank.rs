@@ -4,7 +4,7 @@
 //! the index has no more rows, and is sorted. No row is ever dropped, so a row that the search found late
 //! starts a later batch, ahead of rows that are nearer than some of the batch before.
 
-use super::{Bag, Candidates, Effort, Found, Index, Nearest, Retries, Sweep, Want};
+use super::{Bag, BagRows, Candidates, Effort, Found, Index, Nearest, Retries, Sweep, Want};
 use crate::codec::Uncoded;
 use crate::query::Query;
 use crate::{Error, Result, Tid, Value};
@@ -30,6 +30,10 @@ pub struct Halt;
 pub trait Verifier {
     /// Tells of two rows that are going to be verified, so that their waits for memory can overlap.
     fn foresee(&mut self, _later: Tid, _sooner: Tid) {}
+    /// The search halts before it has more rows than this in sight. Each takes about [`Ranker::ROW_BYTES`].
+    fn most_rows(&self) -> usize {
+        usize::MAX
+    }
     /// The row's exact distance and the pointer to report, or `None` if it is invisible or filtered out.
     fn verify(&mut self, tid: Tid) -> Result<Option<Found>, Halt>;
 }
@@ -47,7 +51,7 @@ pub struct Ranker {
     /// Every row is equally far, so any will do.
     all_tie: bool,
     source: Source,
-    remote: Vec<Tid>,
+    remote: BagRows,
     /// Every candidate so far, and the same as a set once the search has had to start again.
     taken: Vec<Tid>,
     repeats: HashSet<Tid>,
@@ -63,6 +67,9 @@ pub struct Ranker {
 }
 
 impl Ranker {
+    /// Most of it is a graph's frontier.
+    pub const ROW_BYTES: usize = 512;
+
     /// `vector` is `None` for a NULL query.
     pub fn new(index: &Index, vector: Option<&Value>, request: Request) -> Result<Ranker> {
         let query = match index.codec().zip(vector) {
@@ -75,7 +82,7 @@ impl Ranker {
             query: query.ok(),
             all_tie,
             source: Source::Exact(Sweep::new(request.k)),
-            remote: index.bag(Bag::Uncoded(Uncoded::Remote))?,
+            remote: BagRows::new(Bag::Uncoded(Uncoded::Remote)),
             taken: Vec::new(),
             repeats: HashSet::new(),
             retries: Retries::default(),
@@ -116,31 +123,32 @@ impl Ranker {
         }
     }
 
-    fn candidate(&mut self, index: &Index, radius: f64) -> Result<Option<Tid>> {
-        if let Some(tid) = self.remote.pop() {
-            return Ok(Some(tid));
-        }
+    fn want(&self, radius: f64) -> Want {
         let limit = self.query.as_ref().map_or(f32::INFINITY, |query| query.gauge.score(radius));
         // When the nearest rows all fail, the answer lies at the very edge of the search, where recall is worst.
         let (taken, failed) = (self.taken.len(), self.failed_first.unwrap_or(self.taken.len()));
         // If far more failed at first than later, the filter goes with the vectors, and the edge is one-sided.
         let beyond_chance = failed.saturating_sub(2 * taken / self.request.k.max(4));
         let reach = taken + 2 * failed + if radius.is_finite() { 12 * beyond_chance } else { 0 };
-        let want = Want { limit, rank: reach.max(self.returned.saturating_add(self.batch_size)) };
+        Want { limit, rank: reach.max(self.returned.saturating_add(self.batch_size)) }
+    }
+
+    fn candidate(&mut self, index: &Index, want: Want) -> Result<Option<Tid>> {
+        if let Some(tid) = self.remote.next(index.store())? {
+            return Ok(Some(tid));
+        }
         loop {
             let next = match (&mut self.source, &self.query) {
                 (Source::Approximate(search), Some(query)) => search.next(index.store(), query, want),
                 (Source::Exact(sweep), query) => {
-                    Ok(sweep.next(index, query.as_ref(), limit)?.map(|(tid, _)| tid))
+                    Ok(sweep.next(index, query.as_ref(), want.limit)?.map(|(tid, _)| tid))
                 }
                 (Source::Approximate(_), None) => unreachable!("an approximate search has a query"),
             };
             match next {
                 Ok(Some(tid)) if !self.repeats.is_empty() && self.repeats.contains(&tid) => {}
                 Ok(None) if matches!(&self.source, Source::Approximate(search) if search.gave_up()) => {
-                    self.note_repeats()?;
-                    self.earlier_work = self.work();
-                    self.source = Source::Exact(Sweep::new(want.rank));
+                    self.sweep_from_here(want.rank)?
                 }
                 Ok(next) => {
                     return next
@@ -150,6 +158,19 @@ impl Ranker {
                 Err(error) => self.start_again(index, error)?,
             }
         }
+    }
+
+    /// Makes the batches to come exact: they hold every row within the radius that has not been returned.
+    pub fn turn_exact(&mut self) -> Result<()> {
+        self.request.effort = None;
+        self.sweep_from_here(self.request.k)
+    }
+
+    fn sweep_from_here(&mut self, rows: usize) -> Result<()> {
+        self.note_repeats()?;
+        self.earlier_work = self.work();
+        self.source = Source::Exact(Sweep::new(rows));
+        Ok(())
     }
 
     fn start_again(&mut self, index: &Index, error: Error) -> Result<()> {
@@ -181,13 +202,16 @@ impl Ranker {
             (false, false) if self.request.effort.is_some() => self.batch_size.saturating_mul(4).max(256),
             _ => usize::MAX,
         };
-        let (mut tied, mut coming) = (0, VecDeque::new());
+        let (mut tied, mut coming, most_rows) = (0, VecDeque::new(), verifier.most_rows());
         while tied < patience || !nearest.is_full() {
             let radius = nearest.radius().min(self.request.radius);
             // As many more candidates as the batch lacks rows are needed in any case.
-            while coming.len() < nearest.room().clamp(1, LOOK_AHEAD)
-                && let Some(tid) = self.candidate(index, radius)?
-            {
+            while coming.len() < nearest.room().clamp(1, LOOK_AHEAD) {
+                let want = self.want(radius);
+                if want.rank.max(spare.len()) > most_rows {
+                    return Ok(Err(Halt));
+                }
+                let Some(tid) = self.candidate(index, want)? else { break };
                 coming.push_back(tid);
                 verifier.foresee(tid, coming[coming.len() / 3]);
             }

@@ -6,6 +6,8 @@ use crate::{Result, Tid};
 
 /// Each pass over the index keeps this many times as many rows as the one before.
 const GROWTH: usize = 16;
+/// With the rows that wait to be cut off, that is 64 MB, and a sort that is too brief to hold up a cancel.
+const MOST_KEPT: usize = 2_000_000;
 
 pub struct Sweep {
     /// The nearest last.
@@ -23,7 +25,7 @@ impl Sweep {
         Sweep {
             ready: Vec::new(),
             reached: None,
-            keep: rows.saturating_mul(4).max(4096),
+            keep: rows.saturating_mul(4).clamp(4096, MOST_KEPT),
             finished: false,
             rows_read: 0,
         }
@@ -57,7 +59,7 @@ impl Sweep {
         })?;
         kept.sort_unstable_by(|a, b| b.cmp(a));
         self.reached = kept.first().copied();
-        (self.ready, self.finished, self.keep) = (kept, cutoff.is_none(), self.keep.saturating_mul(GROWTH));
+        (self.ready, self.finished, self.keep) = (kept, cutoff.is_none(), MOST_KEPT.min(self.keep * GROWTH));
         Ok(())
     }
 }

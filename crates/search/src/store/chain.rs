@@ -24,6 +24,36 @@ pub struct Mark {
     used: usize,
 }
 
+/// A place on the way down a chain.
+pub struct Cursor {
+    block: Block,
+    steps: u32,
+}
+
+impl Cursor {
+    pub fn at(block: Block) -> Cursor {
+        Cursor { block, steps: 0 }
+    }
+
+    /// Copies the next page into `bytes`, and returns its number.
+    pub fn next(&mut self, store: &dyn Store, tag: u32, bytes: &mut Vec<u8>) -> Result<Option<Block>> {
+        let block = self.block;
+        if block == NO_BLOCK {
+            return Ok(None);
+        }
+        self.steps += 1;
+        if self.steps.is_multiple_of(1024) && self.steps > store.page_count() {
+            return Err(Error::Damaged(block, "its chain of pages has a loop"));
+        }
+        self.block = store.read(block, tag, |page| {
+            page.bytes().clone_into(bytes);
+            Ok(page.next)
+        })?;
+        store.foresee(self.block, 0..0);
+        Ok(Some(block))
+    }
+}
+
 impl Chain {
     /// Appends as many records as fit in a page, or one wider record.
     pub fn append(&self, store: &dyn Store, records: &[u8]) -> Result<()> {
@@ -79,22 +109,13 @@ impl Chain {
     fn walk(
         &self,
         store: &dyn Store,
-        mut block: Block,
+        block: Block,
         mut visit: impl FnMut(Block, &[u8]) -> Result<bool>,
     ) -> Result<()> {
-        let (mut steps, mut bytes) = (0u32, Vec::new());
-        while block != NO_BLOCK {
-            steps += 1;
-            if steps.is_multiple_of(1024) && steps > store.page_count() {
-                return Err(Error::Damaged(block, "its chain of pages has a loop"));
-            }
-            let next = store.read(block, self.tag, |page| {
-                page.bytes().clone_into(&mut bytes);
-                Ok(page.next)
-            })?;
-            store.foresee(next, 0..0);
-            block = if visit(block, &bytes)? { next } else { NO_BLOCK };
-        }
+        let (mut cursor, mut bytes) = (Cursor::at(block), Vec::new());
+        while let Some(block) = cursor.next(store, self.tag, &mut bytes)?
+            && visit(block, &bytes)?
+        {}
         Ok(())
     }
 

@@ -1,0 +1,53 @@
+//! Checks the index's candidates in the table, and halts the search once that has become too dear.
+
+use super::Spec;
+use super::bitmap::Bitmap;
+use super::rows::Rows;
+use crate::custom_scan::Hit;
+use vector_ann_search::Tid;
+use vector_ann_search::index::{Found, Halt, Ranker, Verifier};
+
+/// How many rows a search of the index has the memory for.
+pub fn most_rows() -> usize {
+    super::memory() / Ranker::ROW_BYTES
+}
+
+pub struct Checker<'a> {
+    pub rows: &'a mut Rows,
+    pub spec: &'a Spec,
+    pub bitmap: Option<&'a Bitmap>,
+    pub wasted: &'a mut f64,
+    pub accepted: &'a mut usize,
+    pub wanted: f64,
+    /// The price of the next strategy, and whether the estimates favoured it all along.
+    pub fallback: (f64, bool),
+}
+
+impl Verifier for Checker<'_> {
+    fn foresee(&mut self, later: Tid, sooner: Tid) {
+        if self.bitmap.is_none() {
+            self.rows.heap.foresee(later, sooner);
+        }
+    }
+
+    fn most_rows(&self) -> usize {
+        most_rows()
+    }
+
+    fn verify(&mut self, tid: Tid) -> Result<Option<Found>, Halt> {
+        let is_ruled_out = self.bitmap.is_some_and(|bitmap| !bitmap.may_hold(tid));
+        if !is_ruled_out && let Some(Hit { tid, distance }) = self.rows.check(tid) {
+            *self.accepted += 1;
+            return Ok(Some(Found { distance: distance.unwrap_or(f64::NAN), tid }));
+        }
+        *self.wasted += self.spec.prices.rejection(is_ruled_out);
+        let (fallback, is_favoured) = self.fallback;
+        let to_come = *self.wasted * (self.wanted / (*self.accepted + 1) as f64 - 1.0);
+        let patience = if is_favoured { 0.05 } else { 0.3 };
+        if *self.wasted > fallback || *self.wasted > patience * fallback && to_come > fallback {
+            Err(Halt)
+        } else {
+            Ok(None)
+        }
+    }
+}
