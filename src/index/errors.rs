@@ -60,6 +60,7 @@ fn report(error: Error, index: Option<IndexRelation>) -> ! {
             raise!(ERRCODE_PROGRAM_LIMIT_EXCEEDED, "index \"{name}\" has as many pages as it can address";
             hint: "Partition the table.")
         }
+        Error::Enough => unreachable!("a visitor's stop goes no further than its caller"),
         Error::OutOfMemory => raise!(ERRCODE_OUT_OF_MEMORY, "out of memory";
             hint: "Lower maintenance_work_mem, vector_ann.join_memory or the LIMIT to what the machine has."),
         Error::NeedsMemory(bytes) => {

@@ -15,6 +15,8 @@ pub enum Error {
     },
     /// The index has as many pages as it can address.
     Full,
+    /// A visitor wants no more rows. Whoever gave it the rows passes this back, and it goes no further.
+    Enough,
     OutOfMemory,
     /// The job cannot be done in the memory allowed; it needs this many bytes.
     NeedsMemory(usize),
@@ -42,4 +44,9 @@ pub(crate) fn push<T>(values: &mut Vec<T>, value: T) -> Result<()> {
     values.try_reserve(1)?;
     values.push(value);
     Ok(())
+}
+
+/// Whether every row was visited, or else the visitor had [`Error::Enough`].
+pub(crate) fn ran_to_end(outcome: Result<()>) -> Result<bool> {
+    if outcome == Err(Error::Enough) { Ok(false) } else { outcome.map(|()| true) }
 }

@@ -96,9 +96,8 @@ impl Choices {
         takers
     }
 
-    /// Fills `queries` with those that take `list`.
+    /// Appends to `queries` those that take `list`.
     pub fn queries_of(&self, list: usize, queries: &mut Vec<u32>) {
-        queries.clear();
         for (group, lists) in self.0.iter().enumerate() {
             queries.extend(
                 set_bits(lists.get(list).copied().unwrap_or(0)).map(|query| (group * GROUP + query) as u32),

@@ -1,6 +1,7 @@
 //! Reads each chosen list once, on the job's own thread, and scores it for all its queries on any thread.
 
 use super::choices::Choices;
+use super::pace::Pace;
 use super::product::{CodedTargets, Scorer};
 use super::verify::Selection;
 use crate::codec::{Codec, Metric};
@@ -48,24 +49,28 @@ impl Reader<'_> {
         self.counts[list].map_or(0, |count| count.targets)
     }
 
-    /// Returns the number of pairs.
+    /// With a `pace` come more choices, which count only while there is time. Returns the number of pairs.
     pub fn compare(
         &mut self,
         queries: &[Query],
         choices: &Choices,
+        pace: Option<(&Choices, &mut Pace)>,
         scoring: Scoring,
         shortlists: &Shortlists,
         job: &Job,
     ) -> Result<usize> {
         let Reader { store, codec, directory, selection, counts } = self;
-        let (takers, mut pairs) = (choices.takers(directory.len()), 0);
+        let (mut takers, mut pairs) = (choices.takers(directory.len()), 0);
+        let (optional, mut pace) = pace.unzip();
         let rows: usize = directory.lists().map(|list| list.entry.packed as usize).sum();
         // Finding one record costs about as much as passing a kilobyte of them.
         let is_sparse = selection
             .is_some_and(|selection| selection.len() * (codec.stride() + 1000) < rows * codec.stride());
-        let read = |submit: &mut dyn FnMut(Vec<(usize, Piece)>)| {
+        let read = |submit: &mut dyn FnMut(Vec<(usize, bool, Piece)>)| {
             let (mut pieces, mut work) = (Vec::new(), 0);
             for (at, list) in directory.lists().enumerate() {
+                let more_takers = pace.as_mut().map_or(0, |pace| pace.admitted(at));
+                takers[at] += more_takers;
                 if takers[at] == 0 || counts[at].is_some_and(|count| count.targets == 0) {
                     continue;
                 }
@@ -77,7 +82,7 @@ impl Reader<'_> {
                     is_target
                 };
                 let mut add = |len: usize, piece| {
-                    pieces.push((at, piece));
+                    pieces.push((at, more_takers > 0, piece));
                     pairs += len * takers[at] as usize;
                     // A row or a query has a cost of its own, worth about this many pairs.
                     work += (len + 64) * (takers[at] as usize + 16) * codec.width();
@@ -104,8 +109,11 @@ impl Reader<'_> {
         let is_product = codec.metric == Metric::Ip;
         job.feed(read, |pieces| {
             let mut chosen = Vec::new();
-            pieces.into_iter().try_for_each(|(list, piece)| {
-                choices.queries_of(list, &mut chosen);
+            pieces.into_iter().try_for_each(|(list, has_more_takers, piece)| {
+                chosen.clear();
+                for choices in [choices].into_iter().chain(optional.filter(|_| has_more_takers)) {
+                    choices.queries_of(list, &mut chosen);
+                }
                 match (piece, scoring) {
                     (Piece::Product(targets), Scoring::Product(scorer)) => {
                         scorer.compare(&targets, list, queries, &chosen, shortlists)

@@ -6,6 +6,7 @@
 use super::queries::Coded;
 use super::{Answers, Key, Queries, Report, Settings, Visit};
 use crate::codec::{Codec, Metric, Uncoded};
+use crate::error::ran_to_end;
 use crate::index::{Found, MAX_DIMENSIONS, Nearest};
 use crate::job::Job;
 use crate::query::Caution;
@@ -56,16 +57,11 @@ pub fn join(
         settings.metric != Metric::L1 && todo.len() >= FEWEST_TO_CODE && dimensions <= MAX_DIMENSIONS;
     let quick_rows = (if may_code { 1 << 33 } else { 1 << 29 }) / (todo.len() * dimensions).max(1);
     let (chunk_rows, mut targets) = (Targets::capacity(dimensions).min(quick_rows.max(16)), 0);
-    let mut skipped = 0;
 
     let produce = |submit: &mut dyn FnMut(Chunk)| {
         let mut chunk = Chunk::default();
         let mut hand_over = |chunk: Chunk| {
-            // Out of time, the answers are the nearest of the targets that came first.
-            if targets >= settings.k && settings.deadline.is_some_and(|deadline| Instant::now() > deadline) {
-                skipped += chunk.keys.len();
-                return Ok(());
-            }
+            settings.go_on_after(targets)?;
             targets += chunk.keys.len();
             if may_code && targets >= FEWEST_TO_CODE && comparison.coded.get().is_none() {
                 let codec = queries.fit_codec(settings.metric);
@@ -85,11 +81,10 @@ pub fn join(
         })?;
         if chunk.keys.is_empty() { Ok(()) } else { hand_over(chunk) }
     };
-    job.feed(produce, |chunk| comparison.compare(&chunk))?;
-    report.used("all pairs", if targets > 0 { todo.len() } else { 0 });
-    if skipped > 0 {
-        report.estimated_recall = Some(targets as f32 / (targets + skipped) as f32);
+    if !ran_to_end(job.feed(produce, |chunk| comparison.compare(&chunk)))? {
+        report.cut_short(targets);
     }
+    report.used("all pairs", if targets > 0 { todo.len() } else { 0 });
     report.compared += targets * todo.len();
     report.spent("read and compare targets", start);
     Ok(())

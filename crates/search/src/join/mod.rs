@@ -12,6 +12,7 @@ mod direct;
 mod graph;
 mod layout;
 mod lists;
+mod pace;
 mod packed;
 mod product;
 mod queries;
@@ -39,6 +40,7 @@ use crate::{Result, Tid, TidSet};
 use answers::Answers;
 use cost::Costs;
 use scratch::{Kept, ScratchIndex};
+use settings::LEAST_RECALL;
 use std::time::Instant;
 use verify::{Selection, Side};
 use zerocopy::{FromBytes, IntoBytes};
@@ -134,7 +136,7 @@ impl<'a> Join<'a> {
         self.source
     }
 
-    /// Sets this batch's share of the time, and the highest recall that is sure to fit. Strategies use the rest.
+    /// Sets this batch's share of the time, and the highest recall that is likely to fit.
     fn fit_into(&mut self, deadline: Instant, queries: &Queries, is_last: bool) -> Result<()> {
         let batches = if is_last {
             1.0
@@ -143,9 +145,11 @@ impl<'a> Join<'a> {
         };
         let time = deadline.saturating_duration_since(Instant::now()).div_f64(batches);
         let (asked, rows) = (self.settings, self.source.estimate().rows);
-        for recall in [1.0, 0.99, 0.95, 0.9, 0.8, 0.65, 0.5] {
+        for recall in [1.0, 0.999, 0.997, 0.99, 0.98, 0.965, 0.95, 0.92, 0.87, 0.8, 0.65, LEAST_RECALL] {
             self.settings = Settings { recall, deadline: Some(Instant::now() + time), ..asked }.settled();
-            if 2.0 * self.costs(queries, queries.len())?.best(rows) < time.as_nanos() as f64 {
+            // Lists that fall behind drop their least likely pairs. An exact join could only drop targets.
+            let margin = if recall < 1.0 { 1.35 } else { 1.6 };
+            if margin * self.costs(queries, queries.len())?.best(rows) < time.as_nanos() as f64 {
                 break;
             }
         }
@@ -298,16 +302,19 @@ impl<'a> Join<'a> {
         if let Known::Nothing = self.known {
             // Later batches need all the targets again.
             let streamed = if is_last && self.source.estimate().rows < enough { enough as usize } else { 0 };
-            let (mut kept, mut count) = (Kept::new(job, queries.dimensions()), 0);
+            let (mut kept, mut count, mut is_whole) = (Kept::new(job, queries.dimensions()), 0, false);
+            self.report.targets = self.source.estimate().rows as usize;
             let read = |visit: Visit| {
                 self.source.read(&mut |key, vector| {
                     queries.check(vector)?;
                     count += 1;
                     if count <= streamed { visit(key, vector) } else { kept.push(key, vector) }
-                })
+                })?;
+                is_whole = true;
+                Ok(())
             };
             direct::join(read, queries, todo, settings, answers, job, &mut self.report)?;
-            self.report.targets = count;
+            self.report.targets = if is_whole { count } else { self.report.targets.max(count) };
             self.known = if kept.len() as f64 > enough / 2.0 {
                 Known::Indexed(self.report.timed("build an index", || kept.index(settings.metric, job))?)
             } else {

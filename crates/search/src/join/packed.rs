@@ -6,7 +6,7 @@ use super::layout::{Layout, entries};
 use super::{Answers, Key, Queries, Report, Settings, Source};
 use crate::Result;
 use crate::codec::Metric;
-use crate::error::filled;
+use crate::error::{filled, ran_to_end};
 use crate::index::{Found, Nearest};
 use crate::job::Job;
 use std::time::Instant;
@@ -124,33 +124,31 @@ pub fn join(
     let start = Instant::now();
     let mut wanted: Vec<_> =
         (0..).zip(&mut answers.0).filter(|(query, _)| todo.binary_search(query).is_ok()).collect();
-    let (mut chunk, mut targets, mut compared) = (Chunk::default(), 0, 0);
+    let (mut chunk, mut compared) = (Chunk::default(), 0);
     let mut compare = |mut chunk: Chunk| {
-        targets += chunk.rows.len();
-        // Out of time, the answers are the nearest of the targets that came first.
-        if compared >= settings.k && settings.deadline.is_some_and(|deadline| Instant::now() > deadline) {
-            return Ok(());
-        }
+        settings.go_on_after(compared)?;
         compared += chunk.rows.len();
         if queries.layout() == Layout::Sparse && todo.len() >= FEWEST_TO_SORT {
             chunk.sort(settings.metric)?;
         }
         job.for_each(wanted.chunks_mut(32), |some| chunk.compare(queries, settings, some))
     };
-    source.read(&mut |key, words| {
+    let outcome = source.read(&mut |key, words| {
         queries.check(words)?;
         chunk.words.try_reserve(words.len())?;
         chunk.rows.push((key, chunk.words.len(), chunk.words.len() + words.len()));
         chunk.words.extend_from_slice(words);
         let has_room = chunk.rows.len() < CHUNK_ROWS && chunk.words.len() < CHUNK_WORDS;
         if has_room { Ok(()) } else { compare(std::mem::take(&mut chunk)) }
-    })?;
-    compare(chunk)?;
-    if compared < targets {
-        report.estimated_recall = Some(compared as f32 / targets as f32);
+    });
+    if ran_to_end(outcome.and_then(|()| if chunk.rows.is_empty() { Ok(()) } else { compare(chunk) }))? {
+        report.targets = compared;
+    } else {
+        report.targets = source.estimate().rows as usize;
+        report.cut_short(compared);
     }
-    (report.targets, report.compared) = (targets, report.compared + compared * todo.len());
-    report.used("all pairs", if targets > 0 { todo.len() } else { 0 });
+    report.compared += compared * todo.len();
+    report.used("all pairs", if compared > 0 { todo.len() } else { 0 });
     report.spent("read and compare targets", start);
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 #[derive(Clone, Debug, Default)]
 pub struct Report {
     pub queries: usize,
-    /// Zero if the join never had to count them.
+    /// Zero if the join never had to count them, and the planner's estimate if it had no time to.
     pub targets: usize,
     /// Each strategy that was used, and for how many queries.
     pub strategies: Vec<(&'static str, usize)>,
@@ -41,6 +41,11 @@ impl Report {
 
     pub fn spent(&mut self, phase: &'static str, since: Instant) {
         add(&mut self.phases, phase, since.elapsed());
+    }
+
+    /// Notes that time ran out after `compared` of the targets.
+    pub(super) fn cut_short(&mut self, compared: usize) {
+        self.estimated_recall = Some(compared as f32 / self.targets.max(compared + 1) as f32);
     }
 
     pub fn used(&mut self, strategy: &'static str, queries: usize) {

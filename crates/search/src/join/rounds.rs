@@ -6,7 +6,9 @@
 use super::choices::{Choices, Reach};
 use super::compare::{Reader, Scoring};
 use super::confidence::rows_to_take;
+use super::pace::Pace;
 use super::product::Scorer;
+use super::settings::LEAST_RECALL;
 use super::verify::Side;
 use super::{Report, Settings};
 use crate::Result;
@@ -24,7 +26,7 @@ const SAMPLE_NEIGHBOURS: usize = 2000;
 /// If the queries' nearest centroids differ by more from the rows', the index's calibration is not theirs.
 const ALIKE: f32 = 0.12;
 /// What is left of the time before a deadline for verifying and returning one row, besides its size.
-const NANOS_PER_ANSWER: f64 = 900.0;
+const NANOS_PER_ANSWER: f64 = 450.0;
 
 pub struct Rounds<'a> {
     reader: Reader<'a>,
@@ -80,7 +82,7 @@ impl<'a> Rounds<'a> {
         report.codes = Some(self.scorer.as_ref().map_or("int8", Scorer::name));
         let stored = self.reader.directory.model.calibration.clone();
         match stored.filter(|_| !self.settings.is_exact() && !self.queries.is_empty()) {
-            _ if self.settings.alpha.is_some() && !self.settings.is_exact() => drop(self.take(-1.0, report)?),
+            _ if self.settings.alpha.is_some() && !self.settings.is_exact() => self.take(-1.0, report)?,
             Some(stored) => self.take_for_recall(&stored, report)?,
             None => {
                 self.take(f32::INFINITY, report)?;
@@ -95,73 +97,125 @@ impl<'a> Rounds<'a> {
         // The targets' mean rank among all the rows is that of this many nearest rows, and it scatters more.
         let (k, rows_per_target) = (self.settings.k as f64, (total(&self.sizes) / self.targets).max(1.0));
         let rank = ((k + 2.0) * rows_per_target - 2.0) as f32;
-        let (mut toll, mut start, mut pairs) = (stored.budget(rank, miss), Instant::now(), 0);
-        let mut is_stored = self.queries_are_like_rows(stored.typical_nearest);
-        if is_stored {
-            pairs = self.take(toll, report)?;
-        }
         // Under a deadline the clock decides, and there may be no time to measure.
-        if !(is_stored && self.targets_are_spread()) && self.settings.deadline.is_none() {
-            (toll, is_stored) = (self.calibrate(miss, report)?, false);
+        if let Some(deadline) = self.deadline_of_lists() {
+            let miss = self.take_until(deadline, stored, rank, miss, report)?;
+            report.estimated_recall = Some(1.0 - miss);
+            return Ok(());
         }
-        if !is_stored {
-            start = Instant::now();
-            pairs = self.take(toll, report)?;
+        let (mut toll, is_alike) =
+            (stored.budget(rank, miss), self.queries_are_like_rows(stored.typical_nearest));
+        if is_alike {
+            self.take(toll, report)?;
         }
-        let (mut round_time, mut round_pairs) = (start.elapsed(), pairs);
-        while let Some(time) = self.time_left().filter(|time| *time > round_time / 2 && toll.is_finite()) {
-            // Pairs grow no faster than the toll, and a larger round is no slower for each of them.
-            let affordable = round_pairs as f64 * (time.as_secs_f64() / round_time.as_secs_f64() - 0.3);
-            toll = (toll + 1.0) * (1.0 + affordable / pairs.max(1) as f64).min(30.0) as f32;
-            toll = if pairs as f64 + affordable >= self.targets * self.queries.len() as f64 {
-                f32::INFINITY
-            } else {
-                toll
-            };
-            start = Instant::now();
-            round_pairs = self.take(toll, report)?.max(1);
-            (round_time, pairs) = (start.elapsed(), pairs + round_pairs);
+        if !(is_alike && self.targets_are_spread()) {
+            toll = self.calibrate(miss, report)?;
+            self.take(toll, report)?;
         }
-        let miss = if self.settings.deadline.is_some() { stored.miss(rank, toll) } else { miss };
         report.estimated_recall = Some(if toll.is_finite() { 1.0 - miss } else { 1.0 });
         Ok(())
     }
 
-    fn time_left(&self) -> Option<Duration> {
-        let each = NANOS_PER_ANSWER + 2.0 * self.reader.codec.width() as f64;
+    /// Leaves time for verifying and returning the rows.
+    fn deadline_of_lists(&self) -> Option<Instant> {
+        let each = NANOS_PER_ANSWER + 1.3 * self.reader.codec.width() as f64;
         let reserve = Duration::from_nanos((each * (self.queries.len() * self.settings.k) as f64) as u64);
-        Some(self.settings.deadline?.saturating_duration_since(Instant::now() + reserve))
+        let now = Instant::now();
+        Some(now + self.settings.deadline?.saturating_duration_since(now + reserve))
     }
 
-    /// Every query takes the lists up to `toll`, and more until they likely hold `alpha * k` targets. Those
-    /// whose lists did not go round again with `alpha` doubled. Returns the number of pairs.
-    fn take(&mut self, toll: f32, report: &mut Report) -> Result<usize> {
-        let (settings, rows) = (self.settings, total(&self.sizes));
-        let wanted = settings.alpha.unwrap_or(2.0) as f64 * settings.k as f64;
-        let (mut todo, mut pairs) = (self.everyone.clone(), 0);
-        let width = self.reader.codec.width();
-        let caution = if settings.is_exact() { Caution::CERTAIN } else { Caution::deviations(2.0, width) };
-        let scoring = self.scorer.as_ref().map_or(Scoring::Int8(caution), Scoring::Product);
-        for round in 0.. {
-            let enough = rows_to_take(rows, self.targets, wanted * 2f64.powi(round), settings.confidence);
-            let reach = if enough < rows { Reach { toll, rows: enough } } else { Reach::ALL };
-            let choose =
-                || self.taken.extend(&self.router, self.queries, &todo, &self.sizes, reach, self.job);
-            let choices = report.timed("choose lists", choose)?;
-            pairs += report.timed("compare codes", || {
-                self.reader.compare(self.queries, &choices, scoring, &self.shortlists, self.job)
-            })?;
-            // With no filter, the lists' sizes have left nothing to chance but dead rows, which verifying finds.
-            if reach.toll == f32::INFINITY || self.reader.selection.is_none() {
-                break;
+    /// Aims for `miss` at first, and for less while time is left. Returns the share that it has missed.
+    fn take_until(
+        &mut self,
+        deadline: Instant,
+        stored: &Calibration,
+        rank: f32,
+        miss: f32,
+        report: &mut Report,
+    ) -> Result<f32> {
+        let missing = |toll: f32| if toll.is_finite() { stored.miss(rank, toll) } else { 0.0 };
+        let (mut reached, mut toll) = (stored.budget(rank, 1.0 - LEAST_RECALL), stored.budget(rank, miss));
+        let (mut needed, mut pairs) =
+            (self.choose(None, Reach { toll: reached, rows: self.rows_for(0) }, report)?, 0);
+        loop {
+            let start = Instant::now();
+            let optional = self.choose(None, Reach { toll, rows: 0.0 }, report)?;
+            let mut pace = Pace::new(&needed, &optional, &self.sizes, deadline);
+            let round_pairs = self.compare(&needed, Some((&optional, &mut pace)), report)?.max(1);
+            let (left, took) = (deadline.saturating_duration_since(Instant::now()), start.elapsed());
+            if pace.skipped() > 0.0 || left < took / 3 || toll.is_infinite() {
+                self.make_up_shortfall(report)?;
+                return Ok(missing(toll) + pace.skipped() * (missing(reached) - missing(toll)));
             }
-            let held = self.taken.held(|list| self.reader.targets_in(list));
-            todo.retain(|query| (held[*query as usize] as f64) < wanted);
-            report.fell_short += if round == 0 { todo.len() } else { 0 };
-            if todo.is_empty() {
-                break;
-            }
+            // Pairs grow no faster than the toll, and a larger round is no slower for each of them.
+            let affordable = round_pairs as f64 * left.div_duration_f64(took);
+            (needed, reached, pairs) = (Choices::none(self.queries.len()), toll, pairs + round_pairs);
+            toll = if pairs as f64 + affordable >= self.targets * self.queries.len() as f64 {
+                f32::INFINITY
+            } else {
+                (toll + 1.0) * (1.0 + affordable / pairs as f64).min(30.0) as f32
+            };
         }
+    }
+
+    /// Every query takes the lists up to `toll`, and more until they hold `alpha * k` targets.
+    fn take(&mut self, toll: f32, report: &mut Report) -> Result<()> {
+        let choices = self.choose(None, Reach { toll, rows: self.rows_for(0) }, report)?;
+        self.compare(&choices, None, report)?;
+        if toll.is_finite() { self.make_up_shortfall(report) } else { Ok(()) }
+    }
+
+    /// The rows that are likely to hold `alpha * k` targets, after so many doublings of `alpha`.
+    fn rows_for(&self, doublings: i32) -> f64 {
+        let wanted = self.wanted() * 2f64.powi(doublings);
+        rows_to_take(total(&self.sizes), self.targets, wanted, self.settings.confidence)
+    }
+
+    fn wanted(&self) -> f64 {
+        self.settings.alpha.unwrap_or(2.0) as f64 * self.settings.k as f64
+    }
+
+    /// Queries whose lists held too few targets go round again, with `alpha` doubled each time.
+    fn make_up_shortfall(&mut self, report: &mut Report) -> Result<()> {
+        // With no filter, the lists' sizes have left nothing to chance but dead rows, which verifying finds.
+        let mut todo = if self.reader.selection.is_some() { self.everyone.clone() } else { return Ok(()) };
+        for doublings in 1.. {
+            let held = self.taken.held(|list| self.reader.targets_in(list));
+            todo.retain(|query| (held[*query as usize] as f64) < self.wanted());
+            if todo.is_empty() || self.rows_for(doublings - 1) >= total(&self.sizes) {
+                break;
+            }
+            report.fell_short += if doublings == 1 { todo.len() } else { 0 };
+            let choices =
+                self.choose(Some(&todo), Reach { toll: -1.0, rows: self.rows_for(doublings) }, report)?;
+            self.compare(&choices, None, report)?;
+        }
+        Ok(())
+    }
+
+    /// The lists within `reach` that `some` of the queries, or else all, have not taken yet.
+    fn choose(&mut self, some: Option<&[u32]>, reach: Reach, report: &mut Report) -> Result<Choices> {
+        let reach = if reach.rows < total(&self.sizes) { reach } else { Reach::ALL };
+        let some = some.unwrap_or(&self.everyone);
+        report.timed("choose lists", || {
+            self.taken.extend(&self.router, self.queries, some, &self.sizes, reach, self.job)
+        })
+    }
+
+    /// Returns the number of pairs.
+    fn compare(
+        &mut self,
+        choices: &Choices,
+        pace: Option<(&Choices, &mut Pace)>,
+        report: &mut Report,
+    ) -> Result<usize> {
+        let width = self.reader.codec.width();
+        let caution =
+            if self.settings.is_exact() { Caution::CERTAIN } else { Caution::deviations(2.0, width) };
+        let scoring = self.scorer.as_ref().map_or(Scoring::Int8(caution), Scoring::Product);
+        let compare =
+            || self.reader.compare(self.queries, choices, pace, scoring, &self.shortlists, self.job);
+        let pairs = report.timed("compare codes", compare)?;
         report.compared += pairs;
         Ok(pairs)
     }
@@ -212,7 +266,7 @@ impl<'a> Rounds<'a> {
             Reach::ALL,
             self.job,
         )?;
-        self.reader.compare(queries, &choices, Scoring::Int8(Caution::NONE), &truth, self.job)?;
+        self.reader.compare(queries, &choices, None, Scoring::Int8(Caution::NONE), &truth, self.job)?;
         self.sizes = (0..self.sizes.len()).map(|list| self.reader.targets_in(list)).collect();
         self.targets = total(&self.sizes);
 

@@ -1,7 +1,11 @@
 //! What a join is asked for.
 
 use crate::codec::Metric;
+use crate::{Error, Result};
 use std::time::Instant;
+
+/// What a search through an index still aims for when its time is up.
+pub(super) const LEAST_RECALL: f32 = 0.5;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum JoinMethod {
@@ -65,6 +69,13 @@ impl Settings {
             method => method,
         };
         Settings { method, ..self }
+    }
+
+    /// Fails once the time is up, if `compared` targets give each query its rows. They are then the nearest of
+    /// the targets that came first.
+    pub(super) fn go_on_after(&self, compared: usize) -> Result<()> {
+        let is_late = compared >= self.k && self.deadline.is_some_and(|deadline| Instant::now() > deadline);
+        if is_late { Err(Error::Enough) } else { Ok(()) }
     }
 
     pub(super) fn is_exact(&self) -> bool {

@@ -1,5 +1,6 @@
 //! One index search for each query: for few queries, and for those that the lists could not answer.
 
+use super::settings::LEAST_RECALL;
 use super::verify::Side;
 use super::{Answers, Key, Layout, Queries, Report, Settings};
 use crate::codec::Uncoded;
@@ -48,7 +49,6 @@ pub fn join(
     }
     let (start, index, k) = (Instant::now(), side.index, settings.k);
     let effort = (!settings.is_exact()).then_some(Effort::Recall(settings.recall));
-    let request = Request { k, effort, radius: settings.max_distance, ties: false };
     let mut tester = Tester {
         side,
         settings,
@@ -61,6 +61,12 @@ pub fn join(
     let mut done = 0;
     for query in &todo {
         tester.query = queries.get(*query);
+        let is_behind = settings.deadline.is_some_and(|deadline| {
+            start.elapsed()
+                > deadline.saturating_duration_since(start).mul_f64((done + 1) as f64 / todo.len() as f64)
+        });
+        let effort = if is_behind { Some(Effort::Recall(LEAST_RECALL)) } else { effort };
+        let request = Request { k, effort, radius: settings.max_distance, ties: false };
         let mut outcome = Ranker::new(index, Some(&tester.layout.value(tester.query)), request)?
             .next_batch(index, &mut tester)?
             .map(drop);

@@ -15,7 +15,7 @@ mod verify;
 use super::scratch::{Kept, Piece};
 use super::{Key, Queries, Report, Settings, Source};
 use crate::codec::{Codec, Metric, Uncoded};
-use crate::error::push;
+use crate::error::{push, ran_to_end};
 use crate::hnsw::build::lists::Lists;
 use crate::index::{Found, MAX_DIMENSIONS};
 use crate::job::Job;
@@ -107,13 +107,13 @@ impl<'a> Graph<'a> {
 
 /// `None` if there are no rows, or too many.
 fn keep<'a>(source: &mut dyn Source, most_rows: usize, job: &'a Job) -> Result<Option<Kept<'a>>> {
-    let (mut kept, mut is_full) = (None, false);
+    let mut kept = None;
     let outcome = source.read(&mut |key, vector| {
         let kept = kept.get_or_insert_with(|| Kept::new(job, vector.len()));
-        is_full = kept.len() == most_rows || vector.len() > MAX_DIMENSIONS;
-        if is_full { Err(Error::Full) } else { kept.push(key, vector) }
+        let is_full = kept.len() == most_rows || vector.len() > MAX_DIMENSIONS;
+        if is_full { Err(Error::Enough) } else { kept.push(key, vector) }
     });
-    if is_full { Ok(None) } else { outcome.map(|()| kept) }
+    Ok(if ran_to_end(outcome)? { kept } else { None })
 }
 
 /// Each row's pointer is its number, plus one. Rows of zeros are left out. `None` if any is too far out for a code.

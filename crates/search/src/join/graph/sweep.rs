@@ -120,6 +120,7 @@ impl<'a> Sweeper<'a> {
             let (start, mut takers) = (Instant::now(), Vec::new());
             let read = |submit: &mut dyn FnMut((Run<'a>, Vec<u32>))| {
                 for list in 0..sizes.len() {
+                    takers.clear();
                     choices.queries_of(list, &mut takers);
                     for piece in self.pieces(list) {
                         let outsiders = takers.iter().map(|at| first + at);
