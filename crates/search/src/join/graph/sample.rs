@@ -13,9 +13,8 @@ use crate::tid::Tid;
 
 /// So many misses, which come in bunches, measure their rate to about a fifteenth.
 const MISSES: f32 = 800.0;
-/// The share of the allowed misses that rough codes may cause, and the share that is held back for chance.
+/// The share of the allowed misses that rough codes may cause.
 const CODES_SHARE: f32 = 0.1;
-const CHANCE_SHARE: f32 = 0.12;
 
 /// A row of the sample and one of its true neighbours.
 struct Pair {
@@ -41,7 +40,7 @@ pub struct Sample {
 impl Sample {
     pub fn new(sweeper: &Sweeper, kept: &Kept, settings: &Settings, job: &Job) -> Result<Sample> {
         let (k, miss, lists) = (settings.k, 1.0 - settings.recall, sweeper.lists);
-        let size = ((MISSES / miss) as usize / k).max(400).min(2 * lists.rows.len().isqrt());
+        let size = ((MISSES / miss) as usize / k).min(2 * lists.rows.len().isqrt()).max(400);
         let size =
             size.min(job.memory / 4 / (Shortlists::bytes_per_query(k) + 6 * lists.rows.stride())).max(50);
         let chosen = fastrand::Rng::with_seed(0).choose_multiple(0..lists.rows.len(), size);
@@ -110,7 +109,8 @@ impl Sample {
         times: f32,
         is_found: impl Fn(u32, u32, f32) -> bool,
     ) -> Option<f32> {
-        let allowed = (times * (1.0 - CHANCE_SHARE) * self.allowed()) as usize;
+        // The sample may have been lucky.
+        let allowed = (times * (self.allowed() - 2.5 * self.allowed().sqrt())) as usize;
         let mut tolls = self.missing(depth, is_found);
         tolls.sort_unstable_by(f32::total_cmp);
         tolls.into_iter().nth_back(allowed.saturating_sub(self.lost(depth)))
