@@ -81,6 +81,22 @@ pub fn sortable(bits: i32) -> i32 {
 }
 
 dispatch! {
+    /// The first group that has scores within `limit`, and a bit for each of those.
+    pub fn first_within(groups: &[[f32; GROUP]], limit: f32) -> Option<(usize, u32)> {
+        for (at, group) in groups.iter().enumerate() {
+            let mut within = 0;
+            for (place, score) in group.iter().enumerate() {
+                within |= u32::from(*score <= limit) << place;
+            }
+            if within != 0 {
+                return Some((at, within));
+            }
+        }
+        None
+    }
+}
+
+dispatch! {
     fn push_keys(scores: &[f32; GROUP], offset: f32, skipped: u32, keys: &mut Vec<[i32; GROUP]>) -> i32 {
         let (mut group, mut least) = ([0; GROUP], TAKEN);
         for (place, (key, score)) in group.iter_mut().zip(scores).enumerate() {
@@ -163,6 +179,14 @@ mod tests {
         });
         let expected = (0..90).filter(|at| scores[*at as usize] + 0.25 <= limits[*at as usize].max(-0.25));
         assert_eq!(near, expected.collect::<Vec<u32>>());
+    }
+
+    #[test]
+    fn finds_the_first_group_within_a_limit() {
+        let mut groups = [[2.0; GROUP], [f32::NAN; GROUP], [2.0; GROUP], [0.0; GROUP]];
+        (groups[2][3], groups[2][31]) = (1.0, -1.0);
+        assert_eq!(on_every_level(|| first_within(&groups, 1.0)), Some((2, 1 << 3 | 1 << 31)));
+        assert_eq!(on_every_level(|| first_within(&groups, -2.0)), None);
     }
 
     #[test]

@@ -62,14 +62,14 @@ pub struct Frame {
     /// Empty unless the vectors are dense.
     pub centre: Vec<f32>,
     pub dimensions: usize,
-    /// The length of a code.
+    /// The length of a code, or zero if each is as long as its sparse vector needs.
     pub width: usize,
 }
 
 impl Frame {
     pub fn is_sound(&self) -> bool {
         let dense_width = self.centre.len().next_multiple_of(LANES);
-        (1..=MAX_DIMENSIONS).contains(&self.width)
+        self.width <= MAX_DIMENSIONS
             && self.width.is_multiple_of(LANES)
             && (self.centre.is_empty() || (self.dimensions, self.width) == (self.centre.len(), dense_width))
     }
@@ -120,18 +120,18 @@ impl Codec {
 
     /// As [`Codec::fit`], for one value or more of any one kind and number of dimensions.
     pub fn fit_values(metric: Metric, sample: &[Value]) -> Codec {
-        let (dimensions, mut dense, mut counts) = (sample[0].dimensions(), Vec::new(), Vec::new());
+        let (dimensions, mut dense, mut entries) = (sample[0].dimensions(), Vec::new(), Vec::new());
         for value in sample {
             match value {
                 Value::Dense(values) => dense.extend_from_slice(values),
-                Value::Sparse { indices, .. } => counts.push(indices.len()),
+                Value::Sparse { indices, values, .. } => entries.push((&indices[..], &values[..])),
                 Value::Bits { .. } => {}
             }
         }
         let width = match &sample[0] {
             Value::Dense(_) => return Codec::fit(metric, dimensions, &dense),
             Value::Bits { bytes, .. } => bytes.len().next_multiple_of(LANES),
-            Value::Sparse { .. } => sparse::fitting_width(dimensions, &counts),
+            Value::Sparse { .. } => sparse::fitting_width(dimensions, &entries),
         };
         Codec::new(metric, Frame { seed: SEED, gain: 1.0, centre: Vec::new(), dimensions, width })
     }
@@ -157,6 +157,11 @@ impl Codec {
         self.frame.width
     }
 
+    /// Whether rows differ in length. Each is then a multiple of [`Codec::stride`].
+    pub fn is_ragged(&self) -> bool {
+        self.width() == 0
+    }
+
     /// The length of a stored row.
     pub fn stride(&self) -> usize {
         HEAD_BYTES + self.width()
@@ -168,7 +173,7 @@ impl Codec {
     }
 
     /// Fills `record` with the row of a value that has passed [`Codec::check`].
-    pub fn encode(&self, tid: Tid, value: &Value, record: &mut [u8]) -> Result<(), Uncoded> {
+    pub fn encode(&self, tid: Tid, value: &Value, record: &mut Vec<u8>) -> Result<(), Uncoded> {
         match value {
             Value::Dense(vector) => {
                 let mut point = Vec::with_capacity(self.width());
@@ -177,6 +182,9 @@ impl Codec {
             }
             Value::Bits { bytes, .. } => Row::encode_plain(tid, bytes, 0.0, 0.0, record),
             Value::Sparse { indices, values, .. } => {
+                if self.is_ragged() {
+                    record.resize(HEAD_BYTES + sparse::width(indices.len()), 0);
+                }
                 sparse::encode(self.metric, tid, (indices, values), record)?
             }
         }

@@ -11,6 +11,7 @@ pub mod ivfpq;
 pub mod job;
 pub mod join;
 pub mod kmeans;
+mod postings;
 pub mod query;
 pub mod rows;
 pub mod shortlist;

@@ -1,17 +1,20 @@
 //! The code of a sparse vector: a count, that many indices, and their values.
 //!
-//! Every code of an index has the same room. A vector with more entries keeps its largest, and the length of
-//! the rest is its row's error, so that bounds stay true.
+//! Beside posting lists a code has all its vector's entries. In a graph every code has the same room: a vector
+//! with more entries keeps its largest, and the length of the rest is its row's error, so that bounds stay true.
 
 use crate::Tid;
 use crate::codec::{MAX_NORM_SQUARED, Metric, Uncoded, normalize};
 use crate::index::MAX_DIMENSIONS;
 use crate::rows::{HEAD_BYTES, Row};
+use std::collections::BTreeMap;
 use vector_ann_kernels::rotation::mix;
 use vector_ann_kernels::sparse::Entries;
 use vector_ann_kernels::{LANES, exact};
 use zerocopy::{FromBytes, IntoBytes};
 
+/// With more, a search would read much of every posting list, and a graph is quicker.
+const MOST_OVERLAP: f64 = 0.2;
 /// With fewer vectors to go by, a code has room for `ROOM_UNSEEN` entries at least.
 const TELLING_SAMPLE: usize = 50;
 const ROOM_UNSEEN: usize = 255;
@@ -21,10 +24,31 @@ pub fn width(entries: usize) -> usize {
     (4 + 8 * entries).next_multiple_of(LANES)
 }
 
-/// The length of a code that suits vectors with these numbers of entries.
-pub fn fitting_width(dimensions: usize, counts: &[usize]) -> usize {
-    let most = counts.iter().copied().max().unwrap_or(0);
-    let room = if counts.len() < TELLING_SAMPLE { ROOM_UNSEEN.max(2 * most) } else { most + most / 4 + 8 };
+/// The share of a vector that another of the sample has too, by count or by weight, whichever is less.
+fn overlap(dimensions: usize, sample: &[Entries]) -> f64 {
+    let mean_cosine = |weight: fn(f32) -> f32| {
+        let (mut sums, mut count) = (BTreeMap::<u32, f64>::new(), 0.0);
+        for (indices, values) in sample {
+            let mut weights: Vec<f32> = values.iter().copied().map(weight).collect();
+            count += f64::from(normalize(&mut weights) > 0.0);
+            indices
+                .iter()
+                .zip(weights)
+                .for_each(|(index, weight)| *sums.entry(*index).or_default() += weight as f64);
+        }
+        let pairs = sums.values().map(|sum| sum * sum).sum::<f64>() - count;
+        if count < 2.0 { sums.len() as f64 / dimensions as f64 } else { pairs / (count * (count - 1.0)) }
+    };
+    mean_cosine(|_| 1.0).min(mean_cosine(f32::abs))
+}
+
+/// The length of a code that suits vectors like the sample's, or zero if posting lists suit them better.
+pub fn fitting_width(dimensions: usize, sample: &[Entries]) -> usize {
+    if overlap(dimensions, sample) <= MOST_OVERLAP {
+        return 0;
+    }
+    let most = sample.iter().map(|(indices, _)| indices.len()).max().unwrap_or(0);
+    let room = if sample.len() < TELLING_SAMPLE { ROOM_UNSEEN.max(2 * most) } else { most + most / 4 + 8 };
     width(room.min(dimensions)).min(MAX_DIMENSIONS)
 }
 

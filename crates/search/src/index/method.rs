@@ -16,6 +16,8 @@ use std::ops::Range;
 pub enum MethodId {
     Ivfpq,
     Hnsw,
+    /// Never asked for: it takes the place of the others where rows have no fixed width.
+    Postings,
 }
 
 impl MethodId {
@@ -23,6 +25,7 @@ impl MethodId {
         match self {
             MethodId::Ivfpq => &crate::ivfpq::Ivfpq,
             MethodId::Hnsw => &crate::hnsw::Hnsw,
+            MethodId::Postings => &crate::postings::Postings,
         }
     }
 }
@@ -88,6 +91,14 @@ pub trait Method {
     ) -> Result<()>;
     /// Runs beside other inserts, searches and VACUUM, under `Writers::Shared`.
     fn insert(&self, store: &dyn Store, codec: &Codec, record: &[u8]) -> Result<()>;
+    /// Whether [`Method::reorganize`] frees pages, which otherwise only VACUUM does.
+    fn inserts_reorganize(&self) -> bool {
+        false
+    }
+    /// Follows each insert, with the writers' lock released.
+    fn reorganize(&self, _store: &dyn Store, _codec: &Codec) -> Result<()> {
+        Ok(())
+    }
     /// Starts a search for `k` rows. `None` asks for an exact one.
     fn search(
         &self,

@@ -101,6 +101,9 @@ impl Index {
 
     /// Lets the method write its first pages. The first page makes them count, so it is written last.
     fn start(&mut self, codec: Codec, rows: Spool, job: &Job) -> Result<()> {
+        if codec.is_ragged() {
+            self.meta.method = MethodId::Postings;
+        }
         self.method().build(self.store(), &codec, rows, &self.meta.options, job)?;
         self.meta.frame = Some(Extent::write(self.store(), &store::encode(&codec.frame))?);
         self.meta.write(self.store());
@@ -118,7 +121,7 @@ impl Index {
                 self.start(codec.clone(), Spool::new(&(), codec.stride(), 0), &Job::small())?;
             }
         }
-        let _inserting = store.writers(Writers::Shared);
+        let inserting = store.writers(Writers::Shared);
         let Some((codec, vector)) = self.codec.as_ref().zip(vector) else {
             return Bag::Null.chain().append(&*store, &tid.to_bytes());
         };
@@ -127,7 +130,9 @@ impl Index {
         if let Err(reason) = codec.encode(tid, vector, &mut record) {
             return Bag::Uncoded(reason).chain().append(&*store, &tid.to_bytes());
         }
-        self.method().insert(&*store, codec, &record)
+        self.method().insert(&*store, codec, &record)?;
+        drop(inserting);
+        self.method().reorganize(&*store, codec)
     }
 
     pub fn bag(&self, bag: Bag) -> Result<Vec<Tid>> {
@@ -159,8 +164,11 @@ impl Index {
 
     /// VACUUM's last step: takes back lost pages and lets the method reorganize itself.
     pub fn maintain(&self, job: &Job) -> Result<()> {
-        // Opened again inside, since a first insert may have started the index since this was opened.
+        // A first insert may have started the index since this was opened, so it is opened again inside.
+        let may_free = self.codec.is_none() || self.method().inserts_reorganize();
+        let alone = may_free.then(|| self.store().writers(Writers::Exclusive));
         allocator::reclaim(self.store(), |mark| Index::open(self.store.clone())?.mark_pages(mark))?;
+        drop(alone);
         self.codec
             .iter()
             .try_for_each(|codec| self.method().maintain(self.store(), codec, &self.meta.options, job))

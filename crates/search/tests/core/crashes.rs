@@ -7,7 +7,7 @@ use vector_ann_search::store::allocator::Usage;
 use vector_ann_search::store::fixed;
 
 /// Every crash must keep the rows that were there before and after, and the next VACUUM must lose no page.
-fn crash_throughout(table: &mut Table, operation: impl FnOnce(&mut Table)) {
+pub fn crash_throughout(table: &mut Table, operation: impl FnOnce(&mut Table)) {
     let before: Vec<_> = table.rows.keys().copied().collect();
     table.store.record_history();
     operation(table);

@@ -1,6 +1,7 @@
 //! Damages pages at random. Every operation must end, with an answer or an error, and the check must notice
 //! whatever costs a row.
 
+use crate::postings::{lists, texts};
 use crate::table::*;
 use fastrand::Rng;
 use std::collections::BTreeSet;
@@ -115,6 +116,20 @@ fn no_damage_panics_hangs_or_hides_a_lost_row() {
         }
     }
     assert_eq!(failed, []);
+}
+
+#[test]
+fn nor_does_damage_to_posting_lists() {
+    let mut table = lists(Metric::L2, texts(1, 600, 30, 0.2));
+    table.vacuum(|tid| tid.0.is_multiple_of(7));
+    table.insert([cloud(2, 18, 1000), texts(3, 30, 30, 0.2)].concat());
+    let query = &texts(4, 1, 30, 0.2)[0];
+    for seed in 0..rounds() {
+        let damaged = table.on(table.store.fork());
+        damage(&*damaged.store, &mut Rng::with_seed(seed));
+        let survived = catch_unwind(AssertUnwindSafe(|| survive(&damaged, query, table.rows.len())));
+        assert!(survived.is_ok(), "seed {seed}");
+    }
 }
 
 #[test]

@@ -6,5 +6,6 @@ mod graphs;
 mod hnsw;
 mod ivfpq;
 mod joins;
+mod postings;
 mod searches;
 mod table;
