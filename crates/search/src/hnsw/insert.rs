@@ -39,6 +39,11 @@ impl Guide for Neighbourhood<'_> {
         self.twin.is_none() && estimate <= horizon && (steps < self.most_steps || horizon.is_infinite())
     }
 
+    #[inline]
+    fn spurns(&self, score: f32, _: usize) -> bool {
+        score > self.horizon.score()
+    }
+
     fn found(&mut self, id: NodeId, node: Node, score: f32) -> Result<()> {
         match self.seek {
             Seek::Twin if node.record()[Tid::BYTES..] == self.record[Tid::BYTES..] => self.twin = Some(id),

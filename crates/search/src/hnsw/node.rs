@@ -247,7 +247,7 @@ impl<'a> Node<'a> {
         &self.bytes[self.layout.record()]
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn row(&self) -> Row<'a> {
         Row::parse(self.record())
     }

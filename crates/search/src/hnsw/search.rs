@@ -141,6 +141,11 @@ impl Guide for Seeker<'_> {
     }
 
     #[inline]
+    fn spurns(&self, score: f32, steps: usize) -> bool {
+        self.finds.horizon.toll(score, self.zero, steps) > self.finds.budget.max(AT_HORIZON)
+    }
+
+    #[inline]
     fn found(&mut self, id: NodeId, node: Node, score: f32) -> Result<()> {
         let (least, most) = reach(self.query, node, score);
         node.tids().try_for_each(|tid| self.finds.keep(least, Waiting::Row(tid)))?;

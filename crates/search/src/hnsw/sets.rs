@@ -12,8 +12,9 @@ pub struct Visited {
 }
 
 impl Visited {
-    pub fn new() -> Visited {
-        Visited { table: vec![NO_NODE; 512], len: 0 }
+    /// `room` is a power of two.
+    pub fn new(room: usize) -> Visited {
+        Visited { table: vec![NO_NODE; 4 * room], len: 0 }
     }
 
     /// A bit for each member. It needs no branch, and overlooks the few members that another displaced.

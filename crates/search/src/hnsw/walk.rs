@@ -3,7 +3,8 @@
 //! Reading a node gives its own score, and each edge's code an estimate for that neighbour. A neighbour waits
 //! in the frontier once for each estimate. The step to the layer below waits there too, so a walk goes down
 //! when nothing better is in sight, and can come back up. Plain links all have their node's score, so they
-//! wait as one, and are then fetched together.
+//! wait as one, and are then fetched together. Most of the nodes that they lead to are too far to be of use,
+//! and only their scores are kept, in case the walk goes on later.
 
 use super::graph::{Graph, Root};
 use super::node::{NO_NODE, Node, NodeId, state};
@@ -22,6 +23,10 @@ pub trait Guide {
     const LOOKS_AHEAD: bool = true;
     /// Whether the best estimate left is worth reading, after `steps` nodes.
     fn wants(&mut self, estimate: f32, steps: usize) -> bool;
+    /// Whether a node with this score is of no use, nor are its links, for the rest of this run.
+    fn spurns(&self, _score: f32, _steps: usize) -> bool {
+        false
+    }
     /// Takes a live node of the walk's layer.
     fn found(&mut self, id: NodeId, node: Node, score: f32) -> Result<()>;
 }
@@ -34,6 +39,7 @@ pub struct Walk {
     links: Vec<[NodeId; GROUP]>,
     unopened: BinaryHeap<Reverse<Scored<u32>>>,
     opened: Vec<NodeId>,
+    spurned: Vec<Reverse<Scored<NodeId>>>,
     visited: Visited,
     estimates: Vec<f32>,
     pub steps: usize,
@@ -49,7 +55,8 @@ impl Walk {
             links: Vec::new(),
             unopened: BinaryHeap::new(),
             opened: Vec::new(),
-            visited: Visited::new(),
+            spurned: Vec::new(),
+            visited: Visited::new(if graph.layout.is_coded() { 128 } else { 1024 }),
             estimates: vec![f32::NAN; graph.layout.degree.next_multiple_of(GROUP)],
             steps: 0,
         }
@@ -80,7 +87,7 @@ impl Walk {
     }
 
     pub fn is_exhausted(&self) -> bool {
-        self.frontier.peek().is_none() && self.unopened.is_empty()
+        self.frontier.peek().is_none() && self.unopened.is_empty() && self.spurned.is_empty()
     }
 
     #[inline]
@@ -128,6 +135,15 @@ impl Walk {
 
     /// Goes on until the guide has had enough or the frontier is empty.
     pub fn run<G: Guide>(&mut self, graph: &Graph, query: &Query, guide: &mut G) -> Result<()> {
+        let mut spurned = BinaryHeap::from(std::mem::take(&mut self.spurned));
+        while let Some(best) =
+            spurned.peek().map(|best| best.0).filter(|best| !guide.spurns(best.score(), self.steps))
+        {
+            spurned.pop();
+            spurned.peek().inspect(|next| graph.foresee(next.0.1));
+            graph.read(best.1, |node| self.visit::<false>(best.1, node, query, guide))?;
+        }
+        self.spurned = spurned.into_vec();
         // On the way down, each node changes which is best, so looking ahead would be wasted.
         let (mut ahead, mut has_arrived) = (None, false);
         loop {
@@ -139,29 +155,47 @@ impl Walk {
             if G::LOOKS_AHEAD && has_arrived {
                 ahead = self.take(graph, guide)?;
             }
-            graph.read(id, |node| {
-                let head = node.head();
-                // The slot may have been freed, and used again, since the edge to it was read.
-                if !matches!(head.state, state::LIVE | state::DOOMED) || head.level < self.level {
-                    return Ok(());
-                }
-                let score = query.score(node.row());
-                self.expand(node, query, score)?;
-                if head.level > self.level {
-                    return self.queue(head.next.get(), score);
-                }
-                has_arrived = true;
-                if head.state == state::LIVE { guide.found(id, node, score) } else { Ok(()) }
-            })?;
+            has_arrived |= graph.read(id, |node| self.visit::<true>(id, node, query, guide))?;
         }
+    }
+
+    /// Returns whether the node is in the walk's layer.
+    #[inline]
+    fn visit<const MAY_SPURN: bool>(
+        &mut self,
+        id: NodeId,
+        node: Node,
+        query: &Query,
+        guide: &mut impl Guide,
+    ) -> Result<bool> {
+        let (head, layout) = (node.head(), node.layout);
+        // The slot may have been freed, and used again, since the edge to it was read.
+        if !matches!(head.state, state::LIVE | state::DOOMED) || head.level < self.level {
+            return Ok(false);
+        }
+        let row = node.row();
+        let score = query.score(row);
+        // A sparse row that was cut short may be much nearer than it seems.
+        let is_known = !layout.space.is_sparse() || row.error == 0.0;
+        if MAY_SPURN && !layout.is_coded() && is_known && guide.spurns(score, self.steps) {
+            crate::error::push(&mut self.spurned, Reverse(Scored::new(score, id)))?;
+            return Ok(head.level == self.level);
+        }
+        self.expand(node, query, score)?;
+        if head.level > self.level {
+            self.queue(head.next.get(), score)?;
+        } else if head.state == state::LIVE {
+            guide.found(id, node, score)?;
+        }
+        Ok(head.level == self.level)
     }
 
     #[inline]
     fn expand(&mut self, node: Node, query: &Query, score: f32) -> Result<()> {
         let groups = node.targets().chunks(GROUP).map(|stored| {
-            let mut targets = [NO_NODE; GROUP];
-            targets.iter_mut().zip(stored).for_each(|(target, stored)| *target = u32::from_le_bytes(*stored));
-            targets
+            let mut targets = [NO_NODE.to_le_bytes(); GROUP];
+            targets[..stored.len()].copy_from_slice(stored);
+            targets.map(u32::from_le_bytes)
         });
         if !node.layout.is_coded() {
             for links in groups.filter(|_| !score.is_nan()) {
