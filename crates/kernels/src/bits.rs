@@ -54,39 +54,71 @@ fn count_ones_wide<const N: usize>(
     std::array::from_fn(|term| _mm512_reduce_add_epi64(counts[term]) as u64)
 }
 
-macro_rules! distance {
-    ($(#[$meta:meta])* $name:ident, $combine:expr, $combine_wide:expr, |$counts:pat_param| $distance:expr) => {
+/// Defines a function around `distance`, a closure that measures two strings with the best instructions.
+macro_rules! with_distance {
+    (
+        [$combine:expr, $combine_wide:expr, |$counts:pat_param| $formula:expr],
+        $(#[$meta:meta])* fn $name:ident<$distance:ident>($($arg:ident: $type:ty),*) -> $out:ty $body:block
+    ) => {
         $(#[$meta])*
         #[inline]
-        pub fn $name(a: &[u8], b: &[u8]) -> f64 {
+        pub fn $name($($arg: $type),*) -> $out {
             #[cfg(target_arch = "x86_64")]
             if crate::Level::current() == crate::Level::Avx512 && is_x86_feature_detected!("avx512vpopcntdq") {
                 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vpopcntdq")]
-                fn wide(a: &[u8], b: &[u8]) -> f64 {
-                    let $counts = count_ones_wide(a, b, $combine_wide);
-                    $distance
+                fn wide($($arg: $type),*) -> $out {
+                    let $distance = |a: &[u8], b: &[u8]| {
+                        let $counts = count_ones_wide(a, b, $combine_wide);
+                        $formula
+                    };
+                    $body
                 }
                 // SAFETY: the CPU has these instructions.
-                return unsafe { wide(a, b) };
+                return unsafe { wide($($arg),*) };
             }
             dispatch! {
-                fn by_words(a: &[u8], b: &[u8]) -> f64 {
-                    let $counts = count_ones(a, b, $combine);
-                    $distance
+                fn by_words($($arg: $type),*) -> $out {
+                    let $distance = |a: &[u8], b: &[u8]| {
+                        let $counts = count_ones(a, b, $combine);
+                        $formula
+                    };
+                    $body
                 }
             }
-            by_words(a, b)
+            by_words($($arg),*)
         }
     };
 }
 
-distance!(hamming, |a, b| [a ^ b], |a, b| [_mm512_xor_si512(a, b)], |[differing]| differing as f64);
+macro_rules! distance {
+    ($(#[$meta:meta])* $name:ident, $each:ident, $how:tt) => {
+        with_distance!($how, $(#[$meta])* fn $name<distance>(a: &[u8], b: &[u8]) -> f64 { distance(a, b) });
+        with_distance!(
+            $how,
+            /// The distance to the string that ends each of `records`, which are `stride` bytes long.
+            fn $each<distance>(a: &[u8], records: &[u8], stride: usize, distances: &mut [f32]) -> () {
+                for (record, slot) in records.chunks_exact(stride).zip(distances) {
+                    *slot = distance(a, &record[stride - a.len()..]) as f32;
+                }
+            }
+        );
+    };
+}
+
+distance!(
+    hamming,
+    hamming_each,
+    [|a, b| [a ^ b], |a, b| [_mm512_xor_si512(a, b)], |[differing]| differing as f64]
+);
 distance!(
     /// 1 if the strings share no set bit, even when both are all zeros.
     jaccard,
-    |a, b| [a & b, a | b],
-    |a, b| [_mm512_and_si512(a, b), _mm512_or_si512(a, b)],
-    |[both, either]| 1.0 - both as f64 / either.max(1) as f64
+    jaccard_each,
+    [
+        |a, b| [a & b, a | b],
+        |a, b| [_mm512_and_si512(a, b), _mm512_or_si512(a, b)],
+        |[both, either]| 1.0 - both as f64 / either.max(1) as f64
+    ]
 );
 
 #[cfg(test)]
@@ -108,6 +140,16 @@ mod tests {
                 on_every_level(|| jaccard(&a, &b)),
                 1.0 - count(|a, b| a + b == 2) / count(|a, b| a + b > 0)
             );
+            let records = [&[7][..], &b, &[9], &a].concat();
+            let each = |measure: fn(&[u8], &[u8], usize, &mut [f32])| {
+                on_every_level(|| {
+                    let mut distances = [0.0; 2];
+                    measure(&a, &records, len + 1, &mut distances);
+                    distances
+                })
+            };
+            assert_eq!(each(hamming_each), [hamming(&a, &b) as f32, 0.0]);
+            assert_eq!(each(jaccard_each), [jaccard(&a, &b) as f32, 0.0]);
         }
         assert_eq!(jaccard(&[0], &[0]), 1.0);
     }

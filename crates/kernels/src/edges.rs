@@ -39,6 +39,15 @@ dispatch! {
     }
 }
 
+dispatch! {
+    /// Raises each edge's crowding to its length over how far its end is `apart` from another's.
+    pub fn crowd(crowding: &mut [f32], lengths: &[f32], apart: &[f32]) {
+        for ((crowding, length), apart) in crowding.iter_mut().zip(lengths).zip(apart) {
+            *crowding = crowding.max(length / apart.max(f32::MIN_POSITIVE));
+        }
+    }
+}
+
 /// Moves the even bits to the low half and the odd bits to the high half.
 #[inline(always)]
 fn unshuffle(mut word: u32) -> u32 {

@@ -117,7 +117,7 @@ pub fn train(sample: &Rows, count: usize, origin: Option<&[f32]>, job: &Job) -> 
     Ok(centroids)
 }
 
-fn centre_of<'a>(members: impl ExactSizeIterator<Item = Row<'a>>, origin: Option<&[f32]>) -> Vec<f32> {
+pub fn centre_of<'a>(members: impl ExactSizeIterator<Item = Row<'a>>, origin: Option<&[f32]>) -> Vec<f32> {
     let (share, mut mean, mut mean_square) = ((members.len() as f32).recip(), Vec::new(), 0.0);
     for row in members {
         mean.resize(row.code.len(), 0.0);

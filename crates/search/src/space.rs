@@ -1,6 +1,6 @@
 //! What a row's code is, and how far two codes are apart.
 
-use crate::rows::Row;
+use crate::rows::{Row, Rows};
 use crate::sparse::entries;
 use vector_ann_kernels::{bits, edges, int8, sparse};
 use zerocopy::IntoBytes;
@@ -24,6 +24,19 @@ pub enum Space {
 impl Space {
     pub fn is_sparse(self) -> bool {
         matches!(self, Space::SparseL2 | Space::SparseL1 | Space::SparseAngle)
+    }
+
+    /// The [`Space::separation`] of `own` from each of `others`.
+    pub fn separations(self, own: Row, others: &Rows, separations: &mut [f32]) {
+        let (code, records, stride) = (own.code.as_bytes(), others.bytes(), others.stride());
+        match self {
+            Space::Hamming => bits::hamming_each(code, records, stride, separations),
+            Space::Jaccard => bits::jaccard_each(code, records, stride, separations),
+            _ => separations
+                .iter_mut()
+                .zip(others.iter())
+                .for_each(|(apart, other)| *apart = self.separation(own, other)),
+        }
     }
 
     /// The measure that a graph is linked by.

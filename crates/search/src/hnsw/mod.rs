@@ -11,6 +11,7 @@ mod peaks;
 mod prune;
 mod search;
 mod sets;
+mod sketch;
 mod vacuum;
 mod walk;
 

@@ -4,6 +4,7 @@
 //! nothing crowds are the *essential* edges, as in the HNSW paper. Coded edges then fill the places left.
 
 use super::node::{Layout, Link, Node};
+use super::sketch;
 use crate::rows::Row;
 use crate::space::Space;
 use vector_ann_kernels::LANES;
@@ -32,10 +33,7 @@ fn choose(layout: &Layout, links: &[Link], mut measure: impl FnMut(usize, &mut [
             kept.push(at);
             if room > 0 && round == 0 {
                 measure(at, &mut apart[at + 1..]);
-                for ((crowding, length), apart) in crowding.iter_mut().zip(&lengths).zip(&apart).skip(at + 1)
-                {
-                    *crowding = crowding.max(length / apart.max(f32::MIN_POSITIVE));
-                }
+                edges::crowd(&mut crowding[at + 1..], &lengths[at + 1..], &apart[at + 1..]);
             }
         }
     }
@@ -48,14 +46,15 @@ pub struct Pruner(Option<Panel>);
 
 impl Pruner {
     pub fn choose(&mut self, layout: &Layout, links: &[Link], rows: &[Row]) -> Vec<usize> {
-        let Some(first) = rows.first().filter(|_| layout.space == Space::Rotated) else {
+        if rows.is_empty() || layout.space != Space::Rotated {
             return choose(layout, links, |at, apart| {
                 for (apart, other) in apart.iter_mut().zip(&rows[at + 1..]) {
                     *apart = layout.space.separation(rows[at], *other);
                 }
             });
-        };
-        let width = first.code.len();
+        }
+        let width = sketch::width(rows[0].code.len());
+        let rows: Vec<Row> = rows.iter().map(|row| sketch::of(*row, width)).collect();
         let panel = self.0.get_or_insert_with(|| Panel::new(width, rows.len()));
         panel.clear();
         panel.extend(rows.iter().map(|row| (row.code, 0.0, 0.0)));
@@ -66,7 +65,7 @@ impl Pruner {
             let (row, skipped) = (rows[at], (at + 1) / LANES * LANES * width);
             dots.fill([0; LANES]);
             add_dots(row.code, &panel.bytes()[skipped..], skipped, &mut dots);
-            let others = dots.as_flattened().iter().zip(&scales).zip(&norms).skip(at + 1);
+            let others = dots.as_flattened()[at + 1..].iter().zip(&scales[at + 1..]).zip(&norms[at + 1..]);
             for (apart, ((dot, scale), norm)) in apart.iter_mut().zip(others) {
                 *apart = row.norm_squared + norm - 2.0 * row.scale * (scale * *dot as f32);
             }

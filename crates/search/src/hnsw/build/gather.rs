@@ -4,8 +4,10 @@ use super::Layer;
 use crate::Result;
 use crate::hnsw::node::Link;
 use crate::hnsw::sets::Bitmap;
+use crate::job::Job;
 use std::borrow::Cow;
-use std::sync::{Mutex, PoisonError};
+use std::collections::VecDeque;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Records this close in the file are fetched by one read, of no more than `READ_BYTES`.
 const GAP_BYTES: usize = 8 << 10;
@@ -82,10 +84,14 @@ impl Layer<'_> {
         let (rows, mut tasks) = (&self.lists.rows, tasks.peekable());
         while tasks.peek().is_some() {
             let (mut batch, mut wanted, mut count, mut links) = (Vec::new(), Bitmap::default(), 0, 0);
+            // A whole batch's nodes may be waiting to be written.
+            let mut node_bytes = 0;
             while let Some(task) = tasks.next_if(|_| {
-                count * rows.stride() + links * size_of::<Link>() <= self.memory / 5 && links < 1 << 20
+                count * rows.stride() + links * size_of::<Link>() + node_bytes <= self.memory / 5
+                    && links < 1 << 20
             }) {
                 let task = task?;
+                node_bytes += task.links.len() * self.graph.layout.slot_bytes * self.graph.layout.span;
                 for (own, candidates) in (task.first as u32..).zip(&task.links) {
                     links += candidates.len() + 4;
                     for number in candidates
@@ -100,26 +106,63 @@ impl Layer<'_> {
                 batch.push(task);
             }
             let gathered = self.gather(wanted, count)?;
-            let results: Vec<Mutex<Option<R>>> = batch.iter().map(|_| Mutex::new(None)).collect();
-            let result = |at: usize| results[at].lock().unwrap_or_else(PoisonError::into_inner);
-            let mut finished = 0;
-            let mut catch_up = || -> Result<()> {
-                while let Some(done) = (finished < results.len()).then(|| result(finished).take()).flatten() {
-                    finished += 1;
-                    finish(done)?;
-                }
-                Ok(())
-            };
-            let produce = |submit: &mut dyn FnMut((usize, Task))| {
-                batch.into_iter().enumerate().try_for_each(|task| {
-                    submit(task);
-                    catch_up()
-                })
-            };
-            self.job
-                .feed(produce, |(at, task)| work(task, &gathered).map(|done| *result(at) = Some(done)))?;
-            catch_up()?;
+            in_order(self.job, batch, |task| work(task, &gathered), &mut finish)?;
         }
         Ok(())
     }
+}
+
+fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
+    shared.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Leaves the helpers nothing more to do, once the job's own thread has failed or been cancelled.
+struct Abandon<'a, T>(&'a Mutex<VecDeque<T>>);
+
+impl<T> Drop for Abandon<'_, T> {
+    fn drop(&mut self) {
+        lock(self.0).clear();
+    }
+}
+
+/// Unlike under [`Job::feed`], the helpers go on through all the tasks while `finish` waits for the disk.
+fn in_order<R: Send>(
+    job: &Job,
+    tasks: Vec<Task>,
+    work: impl Fn(Task) -> Result<R> + Sync,
+    finish: &mut impl FnMut(R) -> Result<()>,
+) -> Result<()> {
+    let results: Vec<Mutex<Option<Result<R>>>> = tasks.iter().map(|_| Mutex::new(None)).collect();
+    let queue = Mutex::new(tasks.into_iter().zip(&results).collect::<VecDeque<_>>());
+    let step = || {
+        let next = lock(&queue).pop_front();
+        next.map(|(task, result)| {
+            let done = work(task);
+            *lock(result) = Some(done);
+        })
+    };
+    let mut unfinished = results.iter().peekable();
+    let mut catch_up = || -> Result<()> {
+        while let Some(done) = unfinished.peek().and_then(|result| lock(result).take()) {
+            unfinished.next();
+            finish(done?)?;
+        }
+        Ok(())
+    };
+    let mut lead = || -> Result<()> {
+        let _abandon = Abandon(&queue);
+        while step().is_some() {
+            job.host.poll();
+            catch_up()?;
+        }
+        Ok(())
+    };
+    match job.helpers.filter(|_| job.host.wake_helpers()) {
+        None => lead()?,
+        Some(pool) => pool.in_place_scope(|scope| {
+            (1..job.threads()).for_each(|_| scope.spawn(|_| while step().is_some() {}));
+            lead()
+        })?,
+    }
+    catch_up()
 }

@@ -8,8 +8,9 @@ use crate::error::filled;
 use crate::hnsw::LAYER_RATIO;
 use crate::hnsw::node::{Edge, Layout, Link, NodeId};
 use crate::hnsw::prune::Pruner;
+use crate::hnsw::sketch;
 use crate::job::Phase;
-use crate::rows::Row;
+use crate::rows::{HEAD_BYTES, Row};
 use crate::spool::{Grouped, Spool, ranges};
 use vector_ann_kernels::rotation::mix;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -17,6 +18,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 /// Edges back are sorted into groups of this many tasks.
 const GROUP_TASKS: usize = 16;
 const NONE: u32 = u32::MAX;
+/// How far ahead of their use records are asked for.
+const PREFETCHED_BYTES: usize = 3000;
 
 /// Asks node `from` for an edge.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -133,8 +136,23 @@ impl<'a> Layer<'a> {
 }
 
 fn rows_of<'a>(links: &[Link], gathered: &'a Gathered) -> Vec<Row<'a>> {
-    links.iter().for_each(|link| vector_ann_kernels::prefetch(gathered.record(link.target)));
-    links.iter().map(|link| Row::parse(gathered.record(link.target))).collect()
+    let records = links.iter().map(|link| gathered.record(link.target));
+    let sketched = |record: &'a [u8]| &record[..HEAD_BYTES + sketch::width(record.len() - HEAD_BYTES)];
+    records.clone().map(sketched).for_each(vector_ann_kernels::prefetch);
+    records.map(Row::parse).collect()
+}
+
+/// Sorts a node's links by their true lengths.
+fn measure(layout: &Layout, node: u32, links: &mut [Link], gathered: &Gathered) {
+    let own = Row::parse(gathered.record(node));
+    let ahead = PREFETCHED_BYTES.div_ceil(layout.stride);
+    for at in 0..links.len() + ahead {
+        links.get(at).inspect(|later| vector_ann_kernels::prefetch(gathered.record(later.target)));
+        if let Some(link) = at.checked_sub(ahead).map(|at| &mut links[at]) {
+            link.length = layout.space.separation(own, Row::parse(gathered.record(link.target)));
+        }
+    }
+    links.sort_unstable_by_key(|link| link.length.to_bits());
 }
 
 /// A node's candidates: the edges asked of it and its own choices, some of them twice.
@@ -164,10 +182,7 @@ pub fn edges_of(
         links.sort_unstable_by_key(|link| (link.target as u64) << 1 | !link.pinned as u64);
         links.dedup_by_key(|link| link.target);
         let own = Row::parse(gathered.record(node));
-        for (row, link) in rows_of(&links, gathered).into_iter().zip(&mut links) {
-            link.length = layout.space.separation(own, row);
-        }
-        links.sort_unstable_by_key(|link| link.length.to_bits());
+        measure(layout, node, &mut links, gathered);
         let rows: Vec<Row> = links.iter().map(|link| Row::parse(gathered.record(link.target))).collect();
         let kept = match links.len() > layout.degree {
             true => pruner.choose(layout, &links, &rows),

@@ -2,6 +2,7 @@
 
 use super::nearest::Batch;
 use crate::codec::Codec;
+use crate::hnsw::sketch;
 use crate::job::Job;
 use crate::kmeans::{self, group_range};
 use crate::rows::{Rows, permute};
@@ -46,8 +47,9 @@ impl<'a> Lists<'a> {
         let batch = Batch::new(codec.space(), centres.clone());
         // For a while there are two copies of the rows.
         let room = Some(rows.len() * stride).filter(|bytes| *bytes <= job.memory / 4).unwrap_or(0);
-        let grouped =
-            Grouped::new(rows, centres.len(), job.memory / 8, job, |records| batch.assign(records, job))?;
+        let grouped = Grouped::new(rows, centres.len(), job.memory / 8, job, |records| {
+            batch.assign(records, stride, job)
+        })?;
 
         let sorted = Spool::new(job.host, stride, room);
         let mut lists = Lists { rows: sorted, centres: Rows::new(codec.width()), ends: Vec::new() };
@@ -101,13 +103,35 @@ fn choose_centres(codec: &Codec, rows: &Spool, job: &Job) -> Result<Rows> {
     let count = if rows.len() < FEW_ROWS { 1 } else { (2 * rows.len().isqrt()).min(room / 4) };
     let sample = kmeans::sample_of(rows, room.min(count * SAMPLE_PER_LIST), |_| true, job)?;
     let centres = match codec.space() {
-        Space::Rotated if count > 1 => kmeans::train(&sample, count, codec.origin().as_deref(), job)?,
+        Space::Rotated if count > 1 => train_on_sketches(codec, &sample, count, job)?,
         _ => Rows::from_records(codec.stride(), sample.records(0..count).to_vec()),
     };
     // Similar lists side by side need the same others, which saves reading when the rows are in a file.
     let leaders = Rows::from_records(codec.stride(), sample.records(0..count.isqrt()).to_vec());
-    let regions = Batch::new(codec.space(), leaders).assign(centres.bytes(), job)?;
+    let regions = Batch::new(codec.space(), leaders).assign(centres.bytes(), centres.stride(), job)?;
     let mut records = centres.into_records();
     permute(&mut records, codec.stride(), kmeans::sort_by_group(&regions, count.isqrt())?.0);
     Ok(Rows::from_records(codec.stride(), records))
+}
+
+/// A last round on the whole rows gives the centres their other coordinates.
+fn train_on_sketches(codec: &Codec, sample: &Rows, count: usize, job: &Job) -> Result<Rows> {
+    let (origin, width) = (codec.origin(), sketch::width(codec.width()));
+    if width == codec.width() {
+        return kmeans::train(sample, count, origin.as_deref(), job);
+    }
+    let sketches =
+        kmeans::train(&sketch::rows(sample)?, count, origin.as_deref().map(sketch::point).as_deref(), job)?;
+    let nearest = Batch::of_sketches(&sketches, width).assign(sample.bytes(), sample.stride(), job)?;
+    let ((members, ends), mut centres) = (kmeans::sort_by_group(&nearest, count)?, Rows::new(codec.width()));
+    for list in 0..count {
+        job.host.poll();
+        let members =
+            Some(&members[group_range(&ends, list)]).filter(|members| !members.is_empty()).unwrap_or(&[0]);
+        centres.push(
+            Tid::DEAD,
+            &kmeans::centre_of(members.iter().map(|at| sample.get(*at as usize)), origin.as_deref()),
+        )?;
+    }
+    Ok(centres)
 }

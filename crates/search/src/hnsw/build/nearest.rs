@@ -4,8 +4,9 @@ use super::Layer;
 use super::gather::Task;
 use crate::Result;
 use crate::hnsw::node::Link;
+use crate::hnsw::sketch;
 use crate::job::Job;
-use crate::rows::{Row, Rows};
+use crate::rows::{HEAD_BYTES, Row, Rows};
 use crate::space::Space;
 use crate::spool::ranges;
 use std::ops::Range;
@@ -14,13 +15,26 @@ use vector_ann_kernels::select::sortable;
 
 /// Rows made ready to be compared with many others.
 pub enum Batch {
+    /// Their sketches.
     Panel(Panel),
     Plain(Space, Rows),
 }
 
 impl Batch {
     pub fn new(space: Space, rows: Rows) -> Batch {
-        if space == Space::Rotated { Batch::Panel(rows.panel()) } else { Batch::Plain(space, rows) }
+        if space != Space::Rotated {
+            return Batch::Plain(space, rows);
+        }
+        Batch::of_sketches(&rows, sketch::width(rows.width()))
+    }
+
+    /// The rows may be sketches already.
+    pub fn of_sketches(rows: &Rows, width: usize) -> Batch {
+        let mut panel = Panel::new(width, rows.len());
+        panel.extend(
+            rows.iter().map(|row| sketch::of(row, width)).map(|row| (row.code, row.scale, row.norm_squared)),
+        );
+        Batch::Panel(panel)
     }
 
     /// Offers the batch's rows, numbered from `first`, to the `chosen` of `records`.
@@ -29,19 +43,21 @@ impl Batch {
         let row = |at: &u32| Row::parse(&records[*at as usize * stride..][..stride]);
         match self {
             Batch::Panel(panel) => {
-                let mut probes: Vec<_> =
-                    chosen.iter().map(|at| row(at).probe(best.limits[*at as usize])).collect();
+                let width = sketch::width(stride - HEAD_BYTES);
+                let probe = |at: &u32| sketch::cut(row(at), width).probe(best.limits[*at as usize]);
+                let mut probes: Vec<_> = chosen.iter().map(probe).collect();
                 panel.scan(&mut probes, &mut |probe, other, score| {
                     best.add(chosen[probe] as usize, first + other, score)
                 });
             }
             Batch::Plain(space, others) => {
+                let mut scores = vec![0.0; others.len()];
                 for at in chosen {
-                    let (own, at) = (row(at), *at as usize);
-                    for (number, other) in (first..).zip(others.iter()) {
-                        let score = space.separation(own, other);
-                        if score <= best.limits[at] {
-                            best.add(at, number, score);
+                    space.separations(row(at), others, &mut scores);
+                    let (at, mut limit) = (*at as usize, best.limits[*at as usize]);
+                    for (number, score) in (first..).zip(&scores) {
+                        if *score <= limit {
+                            limit = best.add(at, number, *score);
                         }
                     }
                 }
@@ -49,31 +65,22 @@ impl Batch {
         }
     }
 
-    fn stride(&self) -> usize {
-        match self {
-            Batch::Panel(panel) => {
-                crate::rows::HEAD_BYTES + panel.bytes().len() / panel.len().next_multiple_of(16)
-            }
-            Batch::Plain(_, rows) => rows.stride(),
-        }
-    }
-
-    fn nearest(&self, records: &[u8], count: usize) -> Best {
-        let everyone: Vec<u32> = (0..(records.len() / self.stride()) as u32).collect();
+    fn nearest(&self, records: &[u8], stride: usize, count: usize) -> Best {
+        let everyone: Vec<u32> = (0..(records.len() / stride) as u32).collect();
         let mut best = Best::new(everyone.len(), count);
         self.offer(0, records, &everyone, &mut best);
         best
     }
 
     /// The nearest of the batch's rows to each record.
-    pub fn assign(&self, records: &[u8], job: &Job) -> Result<Vec<u32>> {
+    pub fn assign(&self, records: &[u8], stride: usize, job: &Job) -> Result<Vec<u32>> {
         let nearest = |records: &[u8]| {
-            let mut best = self.nearest(records, 1);
+            let mut best = self.nearest(records, stride, 1);
             Ok((0..best.limits.len())
                 .map(|at| best.of(at).next().map_or(0, |nearest| nearest.0))
                 .collect::<Vec<_>>())
         };
-        Ok(job.map(records.chunks(96 * self.stride()), nearest)?.concat())
+        Ok(job.map(records.chunks(96 * stride), nearest)?.concat())
     }
 }
 
@@ -149,7 +156,11 @@ impl Layer<'_> {
         centres: &Batch,
     ) -> Result<Vec<Seekers<'a>>> {
         let (job, stride, space) = (self.job, self.lists.rows.stride(), self.graph.layout.space);
-        let step = ((1 << 19) / stride).clamp(24, if self.graph.layout.is_coded() { 1024 } else { 256 });
+        // The more rows in a group, the more of them want each list while it is in the cache.
+        let step = match self.graph.layout.is_coded() {
+            true => (chunk.len() / (4 * job.threads())).clamp(256, 4096).min((1 << 22) / stride),
+            false => ((1 << 19) / stride).clamp(24, 256),
+        };
         let (probes, candidates) = (self.probes(), self.candidates);
         let part = |rows: Range<usize>| {
             let homes: Vec<usize> = rows.clone().map(|row| self.lists.list_of(chunk.start + row)).collect();
@@ -199,7 +210,7 @@ impl<'a> Seekers<'a> {
         probes: usize,
         count: usize,
     ) -> Seekers<'a> {
-        let mut near = centres.nearest(records, probes);
+        let mut near = centres.nearest(records, records.len() / homes.len(), probes);
         let mut pairs: Vec<u64> = Vec::with_capacity(homes.len() * (probes + 1));
         for (at, home) in homes.iter().enumerate() {
             // Each row's own list comes before any that it only visits.
@@ -230,7 +241,8 @@ impl<'a> Seekers<'a> {
             let links = |at: usize| {
                 // The matrix product leaves out a row's own norm.
                 let own = if space == Space::Rotated {
-                    Row::parse(&self.records[at * stride..]).norm_squared
+                    let row = Row::parse(&self.records[at * stride..][..stride]);
+                    sketch::of(row, sketch::width(row.code.len())).norm_squared
                 } else {
                     0.0
                 };
