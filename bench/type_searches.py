@@ -5,6 +5,8 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from bench.client import load, run_prepared, timed, value
 from bench.curves import Point, speed_at, sweep
 from bench.datasets import open_dataset
@@ -15,10 +17,14 @@ from scripts.cluster import Cluster, Connection
 
 QUERIES, K, RECALLS = 200, 10, (0.9, 0.95, 0.99)
 SETTINGS = {"shared_buffers": "2GB", "maintenance_work_mem": "1GB", "autovacuum": "off"}
+BITS = "binary_quantize({})::bit(1536)"
+SHORTLIST = 100
+TERMS = 30_000
 # The set that a type's values are made from, and how.
 SOURCES = {
     "halfvec": ("text-384", "v::halfvec(384)"),
-    "bit": ("text-1536", "binary_quantize(v)::bit(1536)"),
+    "bit": ("text-1536", BITS.format("v")),
+    "reranked": ("text-1536", "v"),
 }
 
 
@@ -28,9 +34,11 @@ class Case:
     method: str
     metric: str
     operator: str
+    # "expanded" has long sparse rows; "reranked" has vectors, and an index on their signs.
+    variant: str = ""
 
     def __str__(self) -> str:
-        return f"{self.kind}-{self.method}-{self.metric}"
+        return f"{self.kind}-{self.method}-{self.metric}-{self.variant}".rstrip("-")
 
 
 CASES = (
@@ -39,14 +47,35 @@ CASES = (
     Case("bit", "hnsw", "hamming", "<~>"),
     Case("bit", "hnsw", "jaccard", "<%>"),
     Case("bit", "ivfflat", "hamming", "<~>"),
+    Case("bit", "hnsw", "hamming", "<=>", "reranked"),
     Case("sparsevec", "hnsw", "cosine", "<=>"),
     Case("sparsevec", "hnsw", "ip", "<#>"),
+    Case("sparsevec", "hnsw", "ip", "<#>", "expanded"),
 )
+
+
+def expanded(rows: int) -> Iterator[str]:
+    """Synthetic rows like SPLADE's: the 100 to 300 terms nearest to a text, common ones favoured.
+
+    A term is the embedding of another text.
+    """
+    rng, texts = np.random.default_rng(0), np.array(open_dataset("text-384").base)
+    texts -= texts.mean(axis=0)
+    texts = (texts / np.linalg.norm(texts, axis=1, keepdims=True))[rng.permutation(len(texts))]
+    terms, rarity = texts[-TERMS:], (0.035 * np.log(rng.permutation(TERMS) + 10)).astype("f4")
+    for batch in np.array_split(texts[:rows], 50):
+        for scores in batch @ terms.T - rarity:
+            excess = scores + np.partition(-scores, count := rng.integers(100, 301))[count]
+            kept = np.flatnonzero(excess > 0)
+            entries = map("{}:{}".format, kept + 1, np.log1p(12 * excess[kept]) + 0.01)
+            yield f"{{{','.join(entries)}}}/{TERMS}"
 
 
 def load_sets(peers: list[Connection], kind: str, rows: int) -> None:
     """Makes the tables `items` and `queries`, which have no row in common."""
-    if kind == "sparsevec":
+    if kind == "expanded":
+        glosses, stored = list(expanded(rows + QUERIES)), f"v::sparsevec({TERMS})"
+    elif kind == "sparsevec":
         glosses, dimensions = tf_idf(rows + QUERIES)
         random.Random(0).shuffle(glosses)
         stored = f"v::sparsevec({dimensions})"
@@ -54,7 +83,7 @@ def load_sets(peers: list[Connection], kind: str, rows: int) -> None:
         name, stored = SOURCES[kind]
     for db in peers:
         db.execute("DROP TABLE IF EXISTS items, queries")
-        if kind == "sparsevec":
+        if kind not in SOURCES:
             numbered = "SELECT v, id - 1 AS id FROM unnest(%s::text[]) WITH ORDINALITY t (v, id)"
             db.execute(f"CREATE TABLE source AS {numbered}", [glosses[: rows + QUERIES]])
         else:
@@ -73,7 +102,10 @@ def nearest(db: Connection, case: Case) -> list[set[int]]:
 
 
 def build(db: Connection, case: Case, rows: int) -> Iterator[Figure]:
-    index = f"CREATE INDEX nearest ON items USING {case.method} (v {case.kind}_{case.metric}_ops)"
+    key = f"({BITS.format('v')})" if case.variant == "reranked" else "v"
+    index = (
+        f"CREATE INDEX nearest ON items USING {case.method} ({key} {case.kind}_{case.metric}_ops)"
+    )
     options = f"WITH (lists = {int(rows**0.5)})" if case.method == "ivfflat" else ""
     yield Figure("build, s", timed(lambda: db.execute(f"{index} {options}"))[0])
     yield Figure("index size, MB", int(value(db, "SELECT pg_indexes_size('items')")) / 2**20)
@@ -81,9 +113,13 @@ def build(db: Connection, case: Case, rows: int) -> Iterator[Figure]:
 
 def search(db: Connection, case: Case, truth: list[set[int]]) -> Iterator[Figure]:
     knob = "hnsw.ef_search" if case.method == "hnsw" else "ivfflat.probes"
-    encoded = db.cursor(binary=True).execute(f"SELECT {case.kind}_send(v) FROM queries ORDER BY id")
+    kind, source = case.kind, "items"
+    if case.variant == "reranked":
+        order = f"{BITS.format('v')} <~> binary_quantize($1::vector)"
+        kind, source = "vector", f"(SELECT id, v FROM items ORDER BY {order} LIMIT {SHORTLIST}) s"
+    encoded = db.cursor(binary=True).execute(f"SELECT {kind}_send(v) FROM queries ORDER BY id")
     queries = [query for (query,) in encoded]
-    statement = f"SELECT id FROM items ORDER BY v {case.operator} $1 LIMIT {K}"
+    statement = f"SELECT id FROM {source} ORDER BY v {case.operator} $1 LIMIT {K}"
 
     def point(step: int | str) -> Point:
         db.execute(f"SET {knob} = {step}")
@@ -112,8 +148,8 @@ def main() -> None:
             cluster.create_database(name, extension)
             peers[name] = cluster.connect(name)
         for case in (case for case in CASES if str(case) in options.cases):
-            if case.kind != loaded:
-                load_sets(list(peers.values()), loaded := case.kind, options.rows)
+            if (case.variant or case.kind) != loaded:
+                load_sets(list(peers.values()), loaded := case.variant or case.kind, options.rows)
             truth, results = nearest(peers["vector_ann"], case), {}
             for name, db in peers.items():
                 results[name] = [*build(db, case, options.rows), *search(db, case, truth)]
