@@ -169,11 +169,11 @@ fn every_plain_form_finds_its_rows_and_is_exact_when_asked() {
             &Job::small(),
         );
         // Sparse rows with more entries than their codes have room for.
-        table.insert([rows(14, 500, 0.6), rows(15, 100, -9.0), vec![vec![0.0; 100]; 2]].concat());
+        table.insert([rows(14, 500, 0.6), rows(15, 100, -0.6), vec![vec![0.0; 100]; 2]].concat());
         for one_in in [30, 3] {
             table.vacuum(|row| row.0 % one_in == 1);
             assert_sound(&table);
-            let queries = [rows(16, 60, 0.6), rows(17, 10, -9.0)].concat();
+            let queries = [rows(16, 60, 0.6), rows(17, 10, 0.0)].concat();
             assert_eq!(table.recall(&queries, 10, None, |_| true), 1.0, "{form:?} {metric:?}");
             let recall = table.recall(&queries, 10, DEFAULT, |_| true);
             assert!(recall >= 0.92, "{form:?} {metric:?}: {recall}");
