@@ -23,6 +23,7 @@ TABLE = f"""CREATE TABLE stored (
 # To keep the archive small, a graph has few edges and little more than the rows that it needs.
 GRAPH = "WITH (m = 4) WHERE id % 2 = 0"
 WIDE = "((array_fill(id, '{9000}')::vector(9000)) vector_l2_ops) WHERE id IN (1, 2, 4)"
+SMALL = "refine = off, rotation = learned, code_bytes = 4"
 INDEXES = {
     "hnsw_l2": f"hnsw (vector vector_l2_ops) {GRAPH}",
     "hnsw_l1": f"hnsw (vector vector_l1_ops) {GRAPH}",
@@ -33,6 +34,7 @@ INDEXES = {
     "ivfflat_hamming": "ivfflat (bit bit_hamming_ops) WHERE id % 2 = 0",
     "ivfpq_l2": "ivfpq (vector vector_l2_ops) WITH (lists = 8)",
     "ivfpq_half_cosine": "ivfpq (halfvec halfvec_cosine_ops) WITH (lists = 8)",
+    "ivfpq_small": f"ivfpq (vector vector_l2_ops) WITH (lists = 8, {SMALL})",
     "ivfpq_untrained": f"ivfpq {WIDE}",
 }
 
@@ -77,6 +79,9 @@ def write(archive: Path) -> None:
             db.execute(indexes)
             db.execute("DELETE FROM stored WHERE id % 50 = 6")
             db.execute("VACUUM (INDEX_CLEANUP on) stored")
+            db.execute(
+                "SELECT vector_ann_refine('ivfpq_small', 'SELECT vector FROM stored LIMIT 3')"
+            )
             insert(db, everyone[BUILT:])
             db.execute("DELETE FROM stored WHERE id % 100 = 8")
             # The indexes keep their new and their dead entries, and every cluster sees the rows.

@@ -5,6 +5,7 @@ import contextlib
 import psycopg
 import pytest
 from workload import (
+    INDEXES,
     METHODS,
     ROWS,
     Load,
@@ -21,15 +22,16 @@ from workload import (
     search,
     search_of,
     truth_of,
+    upkeep,
     vacuum,
     writer,
 )
 
 
 def maintain(db, rng):
-    vacuum(db, rng)
+    upkeep(db, rng)
     if rng.random() < 0.15:
-        db.execute(f"REINDEX INDEX CONCURRENTLY {rng.choice(METHODS)}")
+        db.execute(f"REINDEX INDEX CONCURRENTLY {rng.choice(INDEXES)}")
 
 
 def test_a_mixed_load(cluster, db, connect):
@@ -42,7 +44,7 @@ def test_a_mixed_load(cluster, db, connect):
     print("rounds:", load.rounds)
     vacuum(db, None)
     assert_sound(db)
-    assert [lost_pages(cluster, db, method) for method in METHODS] == [0, 0]
+    assert [lost_pages(cluster, db, method) for method in INDEXES] == [0, 0, 0]
 
 
 def test_growing_from_nothing_while_indexes_are_built(db, connect):
@@ -149,7 +151,7 @@ def test_savepoints(pair, method):
     assert notices == []
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", INDEXES)
 def test_parallel_plans(pair, method):
     db = pair[0]
     force = "force_parallel_mode" if db.info.server_version < 160000 else "debug_parallel_query"

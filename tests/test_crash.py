@@ -9,6 +9,7 @@ import time
 import psycopg
 import pytest
 from workload import (
+    INDEXES,
     METHODS,
     Load,
     add_items,
@@ -20,6 +21,7 @@ from workload import (
     limit,
     lost_pages,
     one,
+    upkeep,
     vacuum,
     writer,
 )
@@ -54,7 +56,7 @@ def test_crashes_under_load(own_cluster):
 
     # A negative id belongs to no writer's share.
     actions = [
-        (own_cluster.connect, action) for action in (writer(1, 3), writer(2, 3), vacuum, keep)
+        (own_cluster.connect, action) for action in (writer(1, 3), writer(2, 3), upkeep, keep)
     ]
     for round in range(amount(2, 200)):
         with Load(actions, seed=round, crashing=True) as load:
@@ -68,7 +70,7 @@ def test_crashes_under_load(own_cluster):
     with own_cluster.connect() as db:
         vacuum(db, None)
         assert_sound(db)
-        assert [lost_pages(own_cluster, db, method) for method in METHODS] == [0, 0]
+        assert [lost_pages(own_cluster, db, method) for method in INDEXES] == [0, 0, 0]
 
 
 def test_unlogged_tables_and_builds_without_wal(own_cluster):
@@ -84,7 +86,7 @@ def test_unlogged_tables_and_builds_without_wal(own_cluster):
     with own_cluster.connect() as db, own_cluster.connect("unlogged") as unlogged:
         assert_sound(db)
         assert one(unlogged, "SELECT count(*) FROM items") == 0
-        assert [faults(unlogged, method) for method in METHODS] == [[], []]
+        assert [faults(unlogged, method) for method in INDEXES] == [[], [], []]
         add_items(unlogged, 2100)
         unlogged.execute("VACUUM ANALYZE items")
         assert_sound(unlogged)
@@ -138,11 +140,11 @@ def test_cancelled_vacuums_lose_nothing(cluster, db):
             break
         except psycopg.errors.QueryCanceled:
             reset_timeout(db)
-            assert [faults(db, method) for method in METHODS] == [[], []]
+            assert [faults(db, method) for method in INDEXES] == [[], [], []]
     reset_timeout(db)
     vacuum(db, None)
     assert_sound(db)
-    assert [lost_pages(cluster, db, method) for method in METHODS] == [0, 0]
+    assert [lost_pages(cluster, db, method) for method in INDEXES] == [0, 0, 0]
 
 
 def reset_timeout(db):

@@ -15,6 +15,7 @@ from workload import (
     join,
     one,
     search,
+    upkeep,
     vacuum,
     writer,
 )
@@ -48,7 +49,7 @@ def test_a_standby_under_load_and_after_promotion(own_cluster):
         create_items(primary)
         primary.execute("SELECT pg_create_physical_replication_slot('keep_wal', true)")
         with Cluster(settings, standby_of=own_cluster) as standby, standby.connect() as db:
-            changes = [(own_cluster.connect, each) for each in (writer(0, 2), writer(1, 2), vacuum)]
+            changes = [(own_cluster.connect, each) for each in (writer(0, 2), writer(1, 2), upkeep)]
             reads = [(standby.connect, each) for each in (search, search, join, check)]
             with Load(changes + reads) as load:
                 load.run_for(amount(1, 300), rounds=5)

@@ -11,6 +11,8 @@ import psycopg
 
 # Each is also the name of a column, and of its index.
 METHODS = ["ivfpq", "hnsw"]
+# With the column whose ivfpq index has product codes alone, under a learned rotation.
+INDEXES = [*METHODS, "compact"]
 ROWS = 2500
 PAGE = 8192
 
@@ -38,12 +40,15 @@ def create_items(db, rows=ROWS, kind=""):
     define_spot(db)
     db.execute(f"""
         CREATE {kind} TABLE items (
-            id bigserial PRIMARY KEY, version int DEFAULT 0, ivfpq vector(8), hnsw vector(8)
+            id bigserial PRIMARY KEY, version int DEFAULT 0, ivfpq vector(8), hnsw vector(8),
+            compact vector(8) GENERATED ALWAYS AS (ivfpq) STORED
         ) WITH (fillfactor = 80)
     """)
     add_items(db, rows)
     for method in METHODS:
         db.execute(f"CREATE INDEX {method} ON items USING {method} ({method} vector_l2_ops)")
+    options = "refine = off, rotation = learned, code_bytes = 4"
+    db.execute(f"CREATE INDEX compact ON items USING ivfpq (compact) WITH ({options})")
     db.execute("ANALYZE items")
 
 
@@ -106,7 +111,7 @@ def faults(db, index):
 
 
 def assert_sound(db):
-    for method in METHODS:
+    for method in INDEXES:
         assert faults(db, method) == []
         assert f"Index Name: {method}" in plan_of(db, search_of(method, 1, 10))
         verify_search(db, method, -1, exact=True)
@@ -218,14 +223,23 @@ def vacuum(db, _):
     db.execute("VACUUM (INDEX_CLEANUP ON) items")
 
 
+def refine(db, rng):
+    queries = f"SELECT spot(-n) FROM generate_series(1, {rng.randrange(1, 20)}) n"
+    db.execute("SELECT vector_ann_refine('compact', %s, %s)", [queries, rng.random() ** 2])
+
+
+def upkeep(db, rng):
+    rng.choice([vacuum, vacuum, refine])(db, rng)
+
+
 def search(db, rng):
     where = rng.choice(["true", "true", "id % 10 = 3", "version > 0", "id < 200"])
     query, k = rng.choice([9, -rng.randrange(1000)]), rng.choice([1, 10, 100, 3000])
-    verify_search(db, rng.choice(METHODS), query, k, where, exact=rng.random() < 0.3)
+    verify_search(db, rng.choice(INDEXES), query, k, where, exact=rng.random() < 0.3)
 
 
 def join(db, rng):
-    method, where = rng.choice(METHODS), rng.choice(["true", "id % 4 = 1"])
+    method, where = rng.choice(INDEXES), rng.choice(["true", "id % 4 = 1"])
     queries = f"SELECT -n, spot(-n) FROM generate_series(1::bigint, {rng.choice([3, 300])}) n"
     sides = [queries, f"SELECT id, {method} FROM items WHERE {where}"]
     exact = rng.random() < 0.3
@@ -239,4 +253,4 @@ def join(db, rng):
 
 
 def check(db, rng):
-    assert faults(db, rng.choice(METHODS)) == []
+    assert faults(db, rng.choice(INDEXES)) == []

@@ -28,14 +28,14 @@ pub struct AccessMethod {
     id: MethodId,
     /// The setting that, if not zero, takes over from the target recall.
     knob: &'static GucSetting<i32>,
-    options: &'static [options::IntegerOption],
+    options: &'static [options::IndexOption],
 }
 
 static METHODS: [AccessMethod; 3] = [
     AccessMethod {
         id: MethodId::Ivfpq,
         knob: &IVFPQ_PROBES,
-        options: &[options::LISTS, options::CODE_BYTES],
+        options: &[options::LISTS, options::CODE_BYTES, options::ROTATION, options::REFINE],
     },
     // pgvector's name for its inverted index.
     AccessMethod { id: MethodId::Ivfpq, knob: &IVFFLAT_PROBES, options: &[options::LISTS] },

@@ -126,6 +126,19 @@ pub unsafe extern "C-unwind" fn end(scan: IndexScanDesc) {
     unsafe { *(*scan).opaque.cast::<Option<Scan>>() = None };
 }
 
+/// # Safety
+/// The planner has locked the index, which is one of ours.
+unsafe fn is_compact(index: &pg_sys::IndexOptInfo) -> bool {
+    // SAFETY: the caller's promise.
+    !index.hypothetical
+        && unsafe {
+            let relation = pg_sys::index_open(index.indexoid, pg_sys::NoLock as i32);
+            let options = super::options::of(IndexRelation::own(relation));
+            pg_sys::index_close(relation, pg_sys::NoLock as i32);
+            options.is_compact
+        }
+}
+
 #[pg_guard]
 #[expect(clippy::too_many_arguments, reason = "the signature is PostgreSQL's")]
 pub unsafe extern "C-unwind" fn estimate_cost(
@@ -144,7 +157,8 @@ pub unsafe extern "C-unwind" fn estimate_cost(
         let sweep =
             0.5 * index.pages as f64 * pg_sys::seq_page_cost + index.tuples * 2.0 * pg_sys::cpu_operator_cost;
         // Without an order the index is of no use, even where its predicate or no column at all is wanted.
-        if cells((*path).indexorderbys).is_empty() {
+        // A compact one has no bounds, so the executor would sort every row in memory, where a sort can spill.
+        if cells((*path).indexorderbys).is_empty() || is_compact(index) {
             #[cfg(feature = "pg18")]
             {
                 (*path).path.disabled_nodes = 2;

@@ -3,7 +3,7 @@
 use super::build::read_value;
 use super::{IndexRelation, OrRaise};
 use crate::nodes::{in_context, owned_by_context};
-use crate::storage::{Work, item_pointer, tid_of, with_job};
+use crate::storage::{IndexedValues, Work, item_pointer, tid_of, with_job};
 use crate::types::Kind;
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, Datum, IndexBulkDeleteResult, IndexVacuumInfo};
@@ -91,7 +91,9 @@ pub unsafe extern "C-unwind" fn clean_up(
             return result;
         }
         let (relation, index, result) = vacuuming(info, result);
-        let maintain = || with_job(Work::Vacuum, |job| index.maintain(job)).and_then(|()| index.facts());
+        let table = IndexedValues::new(relation.relation, relation.distance().kind);
+        let maintain =
+            || with_job(Work::Vacuum, |job| index.maintain(&table, job)).and_then(|()| index.facts());
         let facts = relation.guard(maintain).or_raise(relation);
         result.num_index_tuples = facts.rows as f64;
         result.num_pages = index.store().page_count();

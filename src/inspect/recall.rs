@@ -1,13 +1,14 @@
 //! `vector_ann_recall`: searches as the settings say and exactly, and compares.
 
+use super::queries::for_each_query;
 use super::{return_rows, with_index};
 use crate::fmgr::Call;
 use crate::index::{IndexRelation, OrRaise};
 use crate::nodes::in_context;
 use crate::storage::{Detoaster, Heap};
 use crate::types::Kind;
+use pgrx::IntoDatum;
 use pgrx::pg_sys::{self, Datum, Oid};
-use pgrx::{FromDatum, IntoDatum, Spi};
 use std::collections::BinaryHeap;
 use std::time::Instant;
 use vector_ann_kernels::rotation::mix;
@@ -34,36 +35,19 @@ sql_functions! {
 
     /// The queries are the last column of a SELECT.
     fn recall_of_queries(index: Oid, k: i32, select: Datum, call: Call) -> Datum {
-        // SAFETY: the argument is text.
-        let select = unsafe { String::from_datum(select, false) }.unwrap_or_default();
         // The SELECT runs first, while the caller's own rights are in force.
-        let queries = queries_of(&select);
+        let mut queries = Vec::new();
+        let add = |query| {
+            if queries.len() == MAX_QUERIES as usize {
+                raise!(ERRCODE_INVALID_PARAMETER_VALUE, "queries must be a SELECT of up to {MAX_QUERIES} vectors";
+                    hint: "For example, 'SELECT embedding FROM past_searches LIMIT 100'.");
+            }
+            queries.push(query);
+        };
+        // SAFETY: the argument is text.
+        unsafe { for_each_query(select, &[Kind::Vector, Kind::Halfvec, Kind::Sparsevec, Kind::Bit], add) };
         measure(index, k, call, |trial| queries.into_iter().for_each(|vector| trial.run(vector, None)))
     }
-}
-
-fn queries_of(select: &str) -> Vec<Value<'static>> {
-    let read = |client: &pgrx::spi::SpiClient| {
-        let rows = client
-            .select(select, Some(MAX_QUERIES as i64 + 1), &[])
-            .ok()
-            .filter(|rows| rows.len() <= MAX_QUERIES as usize)?;
-        let last = rows.columns().ok()?;
-        let kind = Kind::of(rows.column_type_oid(last).ok()?.value())?;
-        let mut vectors = Vec::new();
-        let mut rows = rows;
-        while rows.next().is_some() {
-            if let Some(datum) = rows.get_datum_by_ordinal(last).ok()? {
-                // SAFETY: the column is of that kind.
-                vectors.push(unsafe { kind.value(datum) });
-            }
-        }
-        Some(vectors)
-    };
-    Spi::connect(read).unwrap_or_else(|| {
-        raise!(ERRCODE_INVALID_PARAMETER_VALUE, "queries must be a SELECT of up to {MAX_QUERIES} vectors";
-            hint: "For example, 'SELECT embedding FROM past_searches LIMIT 100'.")
-    })
 }
 
 fn measure(index: Oid, k: i32, call: Call, run: impl FnOnce(&mut Trial)) -> Datum {

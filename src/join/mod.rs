@@ -15,6 +15,8 @@ pub mod targets;
 
 pub use exclude::with_spare_rows;
 
+pub use select::parse_select;
+
 use crate::fmgr::Call;
 use arguments::{Arguments, KeyTypes};
 use pgrx::pg_sys::{self, Datum};

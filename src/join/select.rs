@@ -42,11 +42,11 @@ pub fn type_name(type_oid: Oid) -> String {
 }
 
 /// Says which argument a parser's error is about, since pgrx drops its position and its context.
-fn naming_side<T>(side: &Side, parse: impl FnOnce() -> T) -> T {
+fn naming_argument<T>(name: &str, text: &CStr, parse: impl FnOnce() -> T) -> T {
     let name_side = |caught| {
         let CaughtError::PostgresError(error) = &caught else { caught.rethrow() };
         let detail = error.detail().map(|detail| format!("{detail}\n")).unwrap_or_default();
-        let (name, text, hint) = (side.name, side.text.to_string_lossy(), error.hint().unwrap_or_default());
+        let (text, hint) = (text.to_string_lossy(), error.hint().unwrap_or_default());
         crate::error::raise(
             error.sql_error_code(),
             format_args!("{}", error.message()),
@@ -57,49 +57,50 @@ fn naming_side<T>(side: &Side, parse: impl FnOnce() -> T) -> T {
     PgTryBuilder::new(AssertUnwindSafe(parse)).catch_others(name_side).execute()
 }
 
+/// The one SELECT that the argument `name` must be, which only reads, after rewriting.
+pub fn parse_select(name: &str, text: &CStr, example: &str) -> *mut pg_sys::Query {
+    let refuse =
+        |cause: &str| -> ! { raise!(ERRCODE_INVALID_PARAMETER_VALUE, "{name} {cause}"; hint: "{example}") };
+    // SAFETY: each step takes what the one before returned.
+    unsafe {
+        if !text
+            .to_bytes()
+            .trim_ascii()
+            .iter()
+            .any(|byte| byte.is_ascii_whitespace() || b"(*'".contains(byte))
+        {
+            refuse("must be a SELECT, not a name");
+        }
+        let statements: Vec<_> =
+            items::<pg_sys::RawStmt>(naming_argument(name, text, || pg_sys::pg_parse_query(text.as_ptr())))
+                .collect();
+        let statement = match statements[..] {
+            [one] if (*(*one).stmt).type_ == NodeTag::T_SelectStmt => one,
+            _ => refuse("must be one SELECT"),
+        };
+        let queries = naming_argument(name, text, || {
+            pg_sys::pg_analyze_and_rewrite_fixedparams(statement, text.as_ptr(), null_mut(), 0, null_mut())
+        });
+        match items::<pg_sys::Query>(queries).collect::<Vec<_>>()[..] {
+            [one]
+                if (*one).commandType == pg_sys::CmdType::CMD_SELECT
+                    && !(*one).hasModifyingCTE
+                    && (*one).rowMarks.is_null() =>
+            {
+                one
+            }
+            _ => raise!(ERRCODE_READ_ONLY_SQL_TRANSACTION, "{name} must only read";
+                    hint: "Leave out INTO, FOR UPDATE, and any WITH that changes data."),
+        }
+    }
+}
+
 impl<'a> Select<'a> {
     pub fn parse(side: &'a Side) -> Select<'a> {
         let (name, text) = (side.name, side.text.as_c_str());
-        let refuse = |cause: &str| -> ! {
-            raise!(ERRCODE_INVALID_PARAMETER_VALUE, "{name} {cause}"; hint: "{EXAMPLE}")
-        };
-        // SAFETY: each step takes what the one before returned.
+        let query = parse_select(name, text, EXAMPLE);
+        // SAFETY: the query is a SELECT.
         unsafe {
-            if !text
-                .to_bytes()
-                .trim_ascii()
-                .iter()
-                .any(|byte| byte.is_ascii_whitespace() || b"(*'".contains(byte))
-            {
-                refuse("must be a SELECT, not a name");
-            }
-            let statements: Vec<_> =
-                items::<pg_sys::RawStmt>(naming_side(side, || pg_sys::pg_parse_query(text.as_ptr())))
-                    .collect();
-            let statement = match statements[..] {
-                [one] if (*(*one).stmt).type_ == NodeTag::T_SelectStmt => one,
-                _ => refuse("must be one SELECT"),
-            };
-            let queries = naming_side(side, || {
-                pg_sys::pg_analyze_and_rewrite_fixedparams(
-                    statement,
-                    text.as_ptr(),
-                    null_mut(),
-                    0,
-                    null_mut(),
-                )
-            });
-            let query = match items::<pg_sys::Query>(queries).collect::<Vec<_>>()[..] {
-                [one]
-                    if (*one).commandType == pg_sys::CmdType::CMD_SELECT
-                        && !(*one).hasModifyingCTE
-                        && (*one).rowMarks.is_null() =>
-                {
-                    one
-                }
-                _ => raise!(ERRCODE_READ_ONLY_SQL_TRANSACTION, "{name} must only read";
-                    hint: "Leave out INTO, FOR UPDATE, and any WITH that changes data."),
-            };
             let types: Vec<Oid> =
                 columns(query).iter().map(|column| pg_sys::exprType((**column).expr.cast())).collect();
             let shape = || types.iter().map(|each| type_name(*each)).collect::<Vec<_>>().join(", ");

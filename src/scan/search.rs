@@ -67,7 +67,12 @@ impl Search {
         let mut search = Search {
             request,
             vector,
-            forced: FILTER_STRATEGY.get(),
+            // A compact index can rule no row out for certain.
+            forced: if request.effort.is_none() && sources.index.is_compact() {
+                FilterStrategy::Exact
+            } else {
+                FILTER_STRATEGY.get()
+            },
             strategy: Strategy::Index,
             bitmap: None,
             ranker: None,

@@ -49,14 +49,8 @@ impl Buffers {
     fn buffer(&self, block: Block, mode: ReadBufferMode::Type) -> Buffer {
         pg_sys::check_for_interrupts!();
         super::Reserve::poll();
-        // SAFETY: the index is open. No page is locked here, so VACUUM's pause holds no one up.
-        unsafe {
-            if self.vacuum.is_some() {
-                #[cfg(feature = "pg18")]
-                pg_sys::vacuum_delay_point(false);
-                #[cfg(not(feature = "pg18"))]
-                pg_sys::vacuum_delay_point();
-            }
+        if self.vacuum.is_some() {
+            super::pause_vacuum();
         }
         let strategy = self.vacuum.unwrap_or(null_mut());
         match (self.fork, mode) {

@@ -4,6 +4,7 @@ mod buffers;
 mod heap;
 mod heap_scan;
 mod job;
+mod originals;
 mod pins;
 mod reserve;
 mod row;
@@ -14,6 +15,7 @@ mod toast;
 pub use buffers::Buffers;
 pub use heap::{Heap, item_pointer, tid_of};
 pub use job::{Work, with_job};
+pub use originals::IndexedValues;
 pub use reserve::Reserve;
 pub use row::Row;
 pub use statistics::count_scan;
@@ -21,6 +23,18 @@ pub use toast::Detoaster;
 
 unsafe extern "C-unwind" {
     fn PredicateLockRelation(relation: pgrx::pg_sys::Relation, snapshot: pgrx::pg_sys::Snapshot);
+}
+
+/// Answers a cancel, and in VACUUM takes the pause that its cost settings ask for. No page may be locked.
+#[inline]
+fn pause_vacuum() {
+    // SAFETY: it may be called from any statement.
+    unsafe {
+        #[cfg(feature = "pg18")]
+        pgrx::pg_sys::vacuum_delay_point(false);
+        #[cfg(not(feature = "pg18"))]
+        pgrx::pg_sys::vacuum_delay_point();
+    }
 }
 
 /// Does what starting one of PostgreSQL's scans does: takes SERIALIZABLE's lock, and counts the scan.

@@ -26,7 +26,7 @@ struct Open {
 
 pub struct Detoaster {
     context: pg_sys::MemoryContext,
-    /// The TOAST table last met, and its scan if it has just one index.
+    /// The TOAST table last met, and its scan if it is a heap.
     table: Oid,
     open: Option<Open>,
     /// The last value, with its length word.
@@ -44,24 +44,34 @@ impl Detoaster {
     }
 
     /// The same value, in memory until the next call if it was out of line. Anything unusual, such as a
-    /// compressed value or a missing chunk, is returned as it came, for PostgreSQL's own code to deal with.
+    /// missing chunk, is returned as it came, for PostgreSQL's own code to deal with.
     ///
     /// # Safety
     /// `datum` is a varlena from a row that the current snapshot sees.
     #[inline]
     pub unsafe fn fetch(&mut self, datum: Datum) -> Datum {
-        let start = datum.cast_mut_ptr::<u8>();
-        // SAFETY: a varlena that begins with 1 has a second byte, and this one says that a pointer follows.
+        // SAFETY: the caller's promise.
+        unsafe { pointer_in(datum).and_then(|pointer| self.assemble(pointer)).unwrap_or(datum) }
+    }
+
+    /// The same value, in the current memory context if it was out of line. `None` if TOAST no longer has it.
+    ///
+    /// # Safety
+    /// `datum` is a varlena from a row, which may be dead.
+    pub unsafe fn copy(&mut self, datum: Datum) -> Option<Datum> {
+        // SAFETY: the caller's promise.
         unsafe {
-            if *start != ON_DISK[0] || *start.add(1) != ON_DISK[1] {
-                return datum;
+            let Some(pointer) = pointer_in(datum) else { return Some(datum) };
+            match self.assemble(pointer) {
+                Some(value) => Some(pg_sys::pg_detoast_datum_copy(value.cast_mut_ptr()).into()),
+                None => self.open.as_mut().is_none_or(|open| open.has(pointer)).then_some(datum),
             }
-            self.assemble(start.add(2).cast::<pg_sys::varatt_external>().read_unaligned()).unwrap_or(datum)
         }
     }
 
     unsafe fn assemble(&mut self, pointer: pg_sys::varatt_external) -> Option<Datum> {
-        let len = Some(pointer.va_rawsize as usize).filter(|len| *len == pointer.va_extinfo as usize + 4)?;
+        let len = stored_bytes(pointer) + 4;
+        let is_compressed = len < pointer.va_rawsize as usize;
         // SAFETY: the scan is open on the pointer's table, whose third column is never null or toasted.
         unsafe {
             let _context = in_context(self.context);
@@ -72,7 +82,7 @@ impl Detoaster {
             let open = self.open.as_mut()?;
             self.value.try_reserve(len.div_ceil(4).saturating_sub(self.value.len())).ok()?;
             self.value.resize(len.div_ceil(4), 0);
-            self.value[0] = (len as u32) << 2;
+            self.value[0] = (len as u32) << 2 | if is_compressed { 2 } else { 0 };
             // All the chunks' places come first, so that their pages load together.
             open.find(pointer.va_valueid, (len - 4).div_ceil(CHUNK_BYTES), &mut self.chunks)?;
             let heap = &open.heap;
@@ -110,7 +120,49 @@ impl Detoaster {
     }
 }
 
+/// # Safety
+/// `datum` is a varlena.
+#[inline]
+unsafe fn pointer_in(datum: Datum) -> Option<pg_sys::varatt_external> {
+    let start = datum.cast_mut_ptr::<u8>();
+    // SAFETY: a varlena that begins with 1 has a second byte, and this one says that a pointer follows.
+    unsafe {
+        let is_pointer = *start == ON_DISK[0] && *start.add(1) == ON_DISK[1];
+        is_pointer.then(|| start.add(2).cast::<pg_sys::varatt_external>().read_unaligned())
+    }
+}
+
+fn stored_bytes(pointer: pg_sys::varatt_external) -> usize {
+    (pointer.va_extinfo & pg_sys::VARLENA_EXTSIZE_MASK) as usize
+}
+
 impl Open {
+    /// Whether all of a value's chunks are there. Unlike `find`, it sees past entries of an earlier value.
+    unsafe fn has(&mut self, pointer: pg_sys::varatt_external) -> bool {
+        self.last = Default::default();
+        // SAFETY: the scan is open, and the slot is its table's.
+        unsafe {
+            self.seek(pg_sys::BTEqualStrategyNumber, pg_sys::F_OIDEQ, pointer.va_valueid);
+            let next = || {
+                pg_sys::index_getnext_slot(
+                    self.scan,
+                    pg_sys::ScanDirection::ForwardScanDirection,
+                    self.heap.slot,
+                )
+            };
+            (0..stored_bytes(pointer).div_ceil(CHUNK_BYTES)).all(|_| next())
+        }
+    }
+
+    unsafe fn seek(&self, strategy: u32, test: u32, value: Oid) {
+        let mut key = pg_sys::ScanKeyData::default();
+        // SAFETY: the scan is open, and copies the key.
+        unsafe {
+            pg_sys::ScanKeyInit(&mut key, 1, strategy as u16, test.into(), value.into());
+            pg_sys::index_rescan(self.scan, &mut key, 1, null_mut(), 0);
+        }
+    }
+
     /// Rows that are read in the table's order have their values in the index's order. Then going on to
     /// the next value is quicker than looking it up.
     unsafe fn find(&mut self, value: Oid, count: usize, chunks: &mut Vec<Tid>) -> Option<()> {
@@ -125,9 +177,7 @@ impl Open {
                     true => (pg_sys::BTGreaterEqualStrategyNumber, pg_sys::F_OIDGE),
                     false => (pg_sys::BTEqualStrategyNumber, pg_sys::F_OIDEQ),
                 };
-                let mut key = pg_sys::ScanKeyData::default();
-                pg_sys::ScanKeyInit(&mut key, 1, strategy as u16, test.into(), value.into());
-                pg_sys::index_rescan(self.scan, &mut key, 1, null_mut(), 0);
+                self.seek(strategy, test, value);
             }
             while chunks.len() < count {
                 let chunk = pg_sys::index_getnext_tid(self.scan, pg_sys::ScanDirection::ForwardScanDirection)
@@ -148,8 +198,9 @@ impl Open {
         unsafe {
             let table = pg_sys::table_open(table, LOCK);
             // There are two while it is being rebuilt concurrently.
-            let ([index], true) = (cells(pg_sys::RelationGetIndexList(table)), Heap::is_standard(table))
-            else {
+            let mut indexes = cells(pg_sys::RelationGetIndexList(table)).iter();
+            let valid = indexes.find(|index| pg_sys::get_index_isvalid(index.oid_value));
+            let Some(index) = valid.filter(|_| Heap::is_standard(table)) else {
                 pg_sys::table_close(table, LOCK);
                 return None;
             };

@@ -16,7 +16,7 @@ mod vacuum;
 mod walk;
 
 use crate::codec::Codec;
-use crate::index::{Audit, Candidates, Effort, Facts, Method, Options};
+use crate::index::{Audit, Candidates, Effort, Facts, Method, Options, Originals};
 use crate::job::Job;
 use crate::query::Query;
 use crate::rows::Row;
@@ -134,7 +134,14 @@ impl Method for Hnsw {
         vacuum::delete(&Graph::open(store, codec)?.0, reaper)
     }
 
-    fn maintain(&self, store: &dyn Store, codec: &Codec, _: &Options, job: &Job) -> Result<()> {
+    fn maintain(
+        &self,
+        store: &dyn Store,
+        codec: &Codec,
+        _: &Options,
+        _: &dyn Originals,
+        job: &Job,
+    ) -> Result<()> {
         let (graph, root) = Graph::open(store, codec)?;
         if root.has_doomed != 0 {
             vacuum::remove_doomed(&graph, codec, job)?;

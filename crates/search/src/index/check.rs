@@ -107,7 +107,12 @@ pub fn check_pages(store: Rc<dyn Store>) -> Result<BTreeSet<Fault>> {
 #[derive(Clone, Copy)]
 enum Print {
     Bag(Bag),
-    Code { projection: f32, length: f32 },
+    Code {
+        projection: f32,
+        length: f32,
+    },
+    /// Of a row whose code is not kept.
+    Length(f32),
 }
 
 impl Print {
@@ -117,6 +122,9 @@ impl Print {
         let sum =
             || row.code.iter().enumerate().map(|(at, value)| *value as i32 * sign(at)).sum::<i32>() as f32;
         let length = row.norm_squared.sqrt();
+        if row.code.is_empty() {
+            return (Print::Length(length), 0.0);
+        }
         let (projection, slack) = match space {
             Space::Rotated | Space::Manhattan => {
                 (row.scale * sum(), row.scale * (3 + row.code.len() / 256) as f32 + 1e-5)
@@ -138,6 +146,9 @@ impl Print {
                 Print::Code { projection, length },
                 Print::Code { projection: wanted, length: wanted_length },
             ) => (projection - wanted).abs() <= slack && (length - wanted_length).abs() <= slack,
+            (Print::Length(length), Print::Code { length: wanted, .. }) => {
+                (length - wanted).abs() <= slack / 8.0
+            }
             _ => false,
         }
     }

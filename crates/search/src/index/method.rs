@@ -8,7 +8,7 @@ use crate::rows::Row;
 use crate::spool::Spool;
 use crate::store::records::Reaper;
 use crate::store::{Block, Store};
-use crate::{Result, Tid};
+use crate::{Result, Tid, Value};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
@@ -35,8 +35,31 @@ impl MethodId {
 pub struct Options {
     pub lists: Option<u32>,
     pub code_bytes: Option<u32>,
+    pub rotation: RotationChoice,
+    /// `refine = off`: rows have product codes alone, but for a favoured few.
+    pub is_compact: bool,
     pub m: Option<u32>,
     pub ef_construction: Option<u32>,
+}
+
+/// The rotation that comes before product codes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum RotationChoice {
+    /// Whichever makes searches quicker.
+    #[default]
+    Auto,
+    Fixed,
+    Learned,
+}
+
+/// Takes a row and its indexed value, which is `None` for NULL.
+pub type VisitValue<'a> = &'a mut dyn FnMut(Tid, Option<&Value>) -> Result<()>;
+
+/// The table, for the upkeep of a compact index.
+pub trait Originals {
+    /// Shows `visit` each row of `tids`, dead or alive. It leaves out only a row whose value is gone for good,
+    /// even for a standby, and the index then forgets that row.
+    fn read(&self, tids: &[Tid], visit: VisitValue) -> Result<()>;
 }
 
 /// How hard an approximate search tries.
@@ -108,7 +131,7 @@ pub trait Method {
         k: usize,
         effort: Effort,
     ) -> Result<Option<Box<dyn Candidates>>>;
-    /// Shows each live row once. `visit` does not call the store.
+    /// Shows each live row once. `visit` does not call the store. In a compact index, a row's code may be empty.
     fn for_each_row(
         &self,
         store: &dyn Store,
@@ -118,7 +141,14 @@ pub trait Method {
     /// Asks `reaper.is_dead` about every row pointer, removes the dead ones and keeps `reaper.tally`.
     fn delete(&self, store: &dyn Store, codec: &Codec, reaper: &mut Reaper, job: &Job) -> Result<()>;
     /// Ends every VACUUM. It may be cancelled at any point, and should keep what it has done.
-    fn maintain(&self, store: &dyn Store, codec: &Codec, options: &Options, job: &Job) -> Result<()>;
+    fn maintain(
+        &self,
+        store: &dyn Store,
+        codec: &Codec,
+        options: &Options,
+        table: &dyn Originals,
+        job: &Job,
+    ) -> Result<()>;
     /// Reports every page that the method has allocated and still uses.
     fn mark_pages(&self, store: &dyn Store, codec: &Codec, mark: &mut dyn FnMut(Range<Block>)) -> Result<()>;
     fn facts(&self, store: &dyn Store, codec: &Codec) -> Result<Facts>;

@@ -12,13 +12,16 @@ mod sweep;
 pub use bag::{Bag, BagRows};
 pub use build::Builder;
 pub use check::{Audit, Entries, Fault, check_pages};
-pub use method::{Candidates, Effort, Facts, Method, MethodId, Options, Want};
+pub use method::{
+    Candidates, Effort, Facts, Method, MethodId, Options, Originals, RotationChoice, VisitValue, Want,
+};
 pub use nearest::{Found, Nearest};
 pub use rank::{Halt, Ranker, Request, Verifier};
 pub use retries::Retries;
 pub use sweep::Sweep;
 
 use crate::codec::{Codec, Frame, Metric};
+use crate::ivfpq::{self, Traffic};
 use crate::job::Job;
 use crate::rows::Row;
 use crate::spool::Spool;
@@ -88,6 +91,11 @@ impl Index {
 
     pub fn metric(&self) -> Metric {
         self.meta.metric
+    }
+
+    /// Whether most of its rows have no int8 code, so that it cannot bound their distances.
+    pub fn is_compact(&self) -> bool {
+        self.meta.options.is_compact
     }
 
     /// `None` while the index has never held a vector.
@@ -163,7 +171,7 @@ impl Index {
     }
 
     /// VACUUM's last step: takes back lost pages and lets the method reorganize itself.
-    pub fn maintain(&self, job: &Job) -> Result<()> {
+    pub fn maintain(&self, table: &dyn Originals, job: &Job) -> Result<()> {
         // A first insert may have started the index since this was opened, so it is opened again inside.
         let may_free = self.codec.is_none() || self.method().inserts_reorganize();
         let alone = may_free.then(|| self.store().writers(Writers::Exclusive));
@@ -171,7 +179,14 @@ impl Index {
         drop(alone);
         self.codec
             .iter()
-            .try_for_each(|codec| self.method().maintain(self.store(), codec, &self.meta.options, job))
+            .try_for_each(|codec| self.method().maintain(self.store(), codec, &self.meta.options, table, job))
+    }
+
+    /// Gives int8 codes to the `share` of a compact index's rows that `traffic` makes likeliest to be read, and
+    /// takes them from the others. Returns how many have them. It counts as a VACUUM, of which only one runs.
+    pub fn favour(&self, traffic: &Traffic, share: f64, table: &dyn Originals, job: &Job) -> Result<usize> {
+        let Some(codec) = self.codec.as_ref().filter(|_| self.is_compact()) else { return Ok(0) };
+        ivfpq::favour((self.store(), codec, &self.meta.options), table, (traffic, share), job)
     }
 
     fn mark_pages(&self, mark: &mut dyn FnMut(std::ops::Range<Block>)) -> Result<()> {

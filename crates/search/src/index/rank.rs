@@ -60,6 +60,8 @@ pub struct Ranker {
     earlier_work: Vec<(&'static str, usize)>,
     /// How many candidates failed before the first one passed.
     failed_first: Option<usize>,
+    /// How many have passed in all.
+    passed: usize,
     /// Verified rows that were too far for their batch.
     spare: Vec<Found>,
     batch_size: usize,
@@ -88,6 +90,7 @@ impl Ranker {
             retries: Retries::default(),
             earlier_work: Vec::new(),
             failed_first: None,
+            passed: 0,
             spare: Vec::new(),
             batch_size: request.k.max(1),
             returned: 0,
@@ -123,14 +126,19 @@ impl Ranker {
         }
     }
 
-    fn want(&self, radius: f64) -> Want {
+    fn want(&self, index: &Index, radius: f64) -> Want {
         let limit = self.query.as_ref().map_or(f32::INFINITY, |query| query.gauge.score(radius));
         // When the nearest rows all fail, the answer lies at the very edge of the search, where recall is worst.
-        let (taken, failed) = (self.taken.len(), self.failed_first.unwrap_or(self.taken.len()));
+        let (mut taken, failed) = (self.taken.len(), self.failed_first.unwrap_or(self.taken.len()));
+        let wanted = self.returned.saturating_add(self.batch_size);
+        if index.is_compact() && self.passed > wanted {
+            // Most of its candidates turn out too far, and so do most of those that fail.
+            taken = (taken as f64 * wanted as f64 / self.passed as f64) as usize;
+        }
         // If far more failed at first than later, the filter goes with the vectors, and the edge is one-sided.
         let beyond_chance = failed.saturating_sub(2 * taken / self.request.k.max(4));
         let reach = taken + 2 * failed + if radius.is_finite() { 12 * beyond_chance } else { 0 };
-        Want { limit, rank: reach.max(self.returned.saturating_add(self.batch_size)) }
+        Want { limit, rank: reach.max(wanted) }
     }
 
     fn candidate(&mut self, index: &Index, want: Want) -> Result<Option<Tid>> {
@@ -199,7 +207,10 @@ impl Ranker {
         // Codes cannot tell thousands of equal rows from rows that are a little nearer.
         let patience = match (self.request.ties, self.all_tie) {
             (false, true) => 0,
-            (false, false) if self.request.effort.is_some() => self.batch_size.saturating_mul(4).max(256),
+            // Product codes alone may put a nearer row after them all.
+            (false, false) if self.request.effort.is_some() && !index.is_compact() => {
+                self.batch_size.saturating_mul(4).max(256)
+            }
             _ => usize::MAX,
         };
         let (mut tied, mut coming, most_rows) = (0, VecDeque::new(), verifier.most_rows());
@@ -207,7 +218,7 @@ impl Ranker {
             let radius = nearest.radius().min(self.request.radius);
             // As many more candidates as the batch lacks rows are needed in any case.
             while coming.len() < nearest.room().clamp(1, LOOK_AHEAD) {
-                let want = self.want(radius);
+                let want = self.want(index, radius);
                 if want.rank.max(spare.len()) > most_rows {
                     return Ok(Err(Halt));
                 }
@@ -222,6 +233,7 @@ impl Ranker {
                 Err(halt) => return Ok(Err(halt)),
             };
             self.failed_first.get_or_insert(self.taken.len().saturating_sub(1 + coming.len()));
+            self.passed += 1;
             tied = if row.distance == radius { tied + 1 } else { 0 };
             nearest.offer(row)?.map_or(Ok(()), |row| crate::error::push(&mut spare, row))?;
         }

@@ -32,7 +32,7 @@ impl Sweep {
     }
 
     /// The next row and the least that it can score, unless that is over `limit`. Without a query, every
-    /// row may score anything.
+    /// row may score anything, and so it may in a compact index. Rows then come in the table's order.
     pub fn next(&mut self, index: &Index, query: Option<&Query>, limit: f32) -> Result<Option<(Tid, f32)>> {
         if self.ready.is_empty() && !self.finished {
             Retries::default().run(index.store(), || self.pass(index, query))?;
@@ -41,7 +41,7 @@ impl Sweep {
     }
 
     fn pass(&mut self, index: &Index, query: Option<&Query>) -> Result<()> {
-        let (mut kept, mut cutoff) = (Vec::new(), None);
+        let (mut kept, mut cutoff, query) = (Vec::new(), None, query.filter(|_| !index.is_compact()));
         index.for_each_row(&mut |row| {
             self.rows_read += 1;
             // A damaged code may give NaN, which `max` turns into "anything".

@@ -3,19 +3,21 @@
 //! Half of the job's memory is the spool's. The other half holds the training sample, and later the lists
 //! that are being encoded.
 
-use super::calibration::{Calibration, is_held_out};
+use super::calibration::{Calibration, Records, is_held_out};
+use super::contest::Contest;
 use super::directory::{Directory, Lists};
 use super::list::Image;
-use super::quantizer::{self, Quantizer};
+use super::quantizer::Encoder;
+use super::stubs::Coarse;
 use super::{MAX_LISTS, Model};
 use crate::codec::{Codec, Metric};
-use crate::index::Options;
+use crate::index::{Options, RotationChoice};
 use crate::job::{Job, Phase};
 use crate::kmeans;
 use crate::rows::{Row, Rows};
 use crate::spool::{Grouped, Spool};
 use crate::store::{Extent, Store, fixed};
-use crate::{Result, Tid};
+use crate::{Result, Tid, TidSet};
 
 /// An index with fewer rows has one list and is searched exactly, which is as quick.
 pub const MIN_ROWS_TO_TRAIN: usize = 2000;
@@ -36,10 +38,14 @@ pub fn list_count(rows: usize, options: &Options) -> usize {
 pub fn build(store: &dyn Store, codec: &Codec, rows: Spool, options: &Options, job: &Job) -> Result<()> {
     let trained_rows = rows.len();
     let clusters = Clusters::find(codec, &rows, list_count(trained_rows, options), job)?;
-    let quantizer = clusters.train_quantizer(options, job)?;
-    let lists = clusters.write(store, codec, &quantizer, rows, job)?;
+    let count = clusters.centroids.len();
+    let encoder = clusters.train_encoder(store, codec, trained_rows, options, job)?;
+    let favoured = options.is_compact.then(|| TidSet::new(Vec::new())).transpose()?;
+    let (lists, rows) =
+        clusters.write(ListWriter::new(store, codec, &encoder, favoured.as_ref(), job), rows)?;
+    let rows = Some(rows).filter(|_| options.is_compact);
     let model = Model {
-        quantizer,
+        quantizer: encoder.quantizer,
         directory: Extent::default(),
         lists: 0,
         reach: 0.0,
@@ -49,22 +55,37 @@ pub fn build(store: &dyn Store, codec: &Codec, rows: Spool, options: &Options, j
         calibration: None,
     };
     let mut directory = Directory::write(store, codec, model, &lists)?;
-    calibrate(store, codec, &mut directory, job)?;
+    let records: Records = &|keep, visit| {
+        let mut some = |records: &[u8]| {
+            records
+                .chunks_exact(codec.stride())
+                .filter(|record| keep(Tid::read(record)))
+                .try_for_each(&mut *visit)
+        };
+        rows.iter().try_for_each(|rows| (0..count).try_for_each(|group| rows.read(group, &mut some)))
+    };
+    calibrate(store, codec, &mut directory, options.is_compact.then_some(records), job)?;
     store.put_value(fixed::ROOT, &directory.model);
     Ok(())
 }
 
-pub fn calibrate(store: &dyn Store, codec: &Codec, directory: &mut Directory, job: &Job) -> Result<()> {
+pub fn calibrate(
+    store: &dyn Store,
+    codec: &Codec,
+    directory: &mut Directory,
+    records: Option<Records>,
+    job: &Job,
+) -> Result<()> {
     let trained = directory.model.trained_rows >= MIN_ROWS_TO_TRAIN as u64;
     directory.model.calibration =
-        if trained { Calibration::measure(store, codec, directory, job)? } else { None };
+        if trained { Calibration::measure(store, codec, directory, records, job)? } else { None };
     directory.model.moved_rows = 0;
     Ok(())
 }
 
 pub struct Clusters {
     centroids: Rows,
-    /// A few of the rows.
+    /// The rows that they were trained on.
     sample: Rows,
 }
 
@@ -85,43 +106,49 @@ impl Clusters {
             let count = count.min(room / 8).min(sample.len());
             centroids = kmeans::train(&sample, count, codec.origin().as_deref(), job)?;
         }
-        let few = sample.len().min(quantizer::TRAINING_VALUES / codec.width());
-        Ok(Clusters {
-            centroids,
-            sample: Rows::from_records(codec.stride(), sample.records(0..few).to_vec()),
-        })
+        Ok(Clusters { centroids, sample })
     }
 
-    pub fn train_quantizer(&self, options: &Options, job: &Job) -> Result<Quantizer> {
-        let width = self.sample.width();
-        let nearest =
-            kmeans::assign(self.sample.bytes(), self.sample.stride(), &self.centroids.panel(), job)?;
-        let mut residuals = vec![0.0; self.sample.len() * width];
-        for ((row, list), residual) in self.sample.iter().zip(nearest).zip(residuals.chunks_exact_mut(width))
-        {
-            quantizer::residual_of(row, &self.centroids.get(list as usize).decode(), residual);
-        }
-        Ok(Quantizer::train(width, options.code_bytes, &residuals))
-    }
-
-    pub fn write(
+    /// For an index of `rows` rows.
+    pub fn train_encoder(
         &self,
         store: &dyn Store,
         codec: &Codec,
-        quantizer: &Quantizer,
-        rows: Spool,
+        rows: usize,
+        options: &Options,
         job: &Job,
-    ) -> Result<Lists> {
-        let (count, panel) = (self.centroids.len(), self.centroids.panel());
-        let assign = |records: &[u8]| kmeans::assign(records, codec.stride(), &panel, job);
+    ) -> Result<Encoder> {
+        let rotation = if rows < MIN_ROWS_TO_TRAIN { RotationChoice::Fixed } else { options.rotation };
+        let (Clusters { centroids, sample }, options) = (self, &Options { rotation, ..*options });
+        Contest { codec, centroids, sample, rows, options, job }.run(store)
+    }
+
+    /// Also returns the rows, in a group for each centroid.
+    pub fn write<'a>(self, mut writer: ListWriter, rows: Spool<'a>) -> Result<(Lists, Grouped<'a>)> {
+        drop(self.sample);
+        let (count, panel, job) = (self.centroids.len(), self.centroids.panel(), writer.job);
+        let assign = |records: &[u8]| kmeans::assign(records, writer.codec.stride(), &panel, job);
         let rows = Grouped::new(rows, count, job.memory / 4, job, assign)?;
-        let mut writer = ListWriter::new(store, codec, quantizer, job);
         for list in 0..count {
             job.host.progress(Phase::Writing, list, count);
-            writer.start(self.centroids.records(list..list + 1))?;
+            writer.start(self.centroids.records(list..list + 1), Coarse::new(&writer.encoder.quantizer))?;
             rows.read(list, |records| writer.extend(records))?;
         }
-        writer.finish()
+        Ok((writer.finish()?, rows))
+    }
+}
+
+/// A list that has yet to be encoded.
+struct Pending {
+    centroid: Vec<u8>,
+    rows: Rows,
+    coarse: Coarse,
+}
+
+impl Pending {
+    /// What its rows would take as records.
+    fn bytes(&self) -> usize {
+        self.rows.bytes().len() + self.coarse.stubs.len() * self.rows.stride()
     }
 }
 
@@ -129,10 +156,12 @@ impl Clusters {
 pub struct ListWriter<'a> {
     store: &'a dyn Store,
     codec: &'a Codec,
-    quantizer: &'a Quantizer,
+    encoder: &'a Encoder,
+    /// In a compact index, the rows that keep their records.
+    favoured: Option<&'a TidSet>,
     job: &'a Job<'a>,
-    /// Centroids and their rows; the last is still being filled.
-    pending: Vec<(Vec<u8>, Rows)>,
+    /// The last is still being filled.
+    pending: Vec<Pending>,
     pending_bytes: usize,
     written: Lists,
 }
@@ -141,37 +170,54 @@ impl<'a> ListWriter<'a> {
     pub fn new(
         store: &'a dyn Store,
         codec: &'a Codec,
-        quantizer: &'a Quantizer,
+        encoder: &'a Encoder,
+        favoured: Option<&'a TidSet>,
         job: &'a Job,
     ) -> ListWriter<'a> {
         let written = Lists::new(codec.width());
-        ListWriter { store, codec, quantizer, job, pending: Vec::new(), pending_bytes: 0, written }
+        ListWriter { store, codec, encoder, favoured, job, pending: Vec::new(), pending_bytes: 0, written }
     }
 
-    pub fn start(&mut self, centroid: &[u8]) -> Result<()> {
+    /// Starts a list with rows that have their codes for this centroid already.
+    pub fn start(&mut self, centroid: &[u8], coarse: Coarse) -> Result<()> {
         if self.pending_bytes > (self.job.memory / 8).min(self.job.threads() * MAX_LIST_BYTES) {
             self.flush()?;
         }
-        self.pending.push((centroid.to_vec(), Rows::new(self.codec.width())));
+        let list = Pending { centroid: centroid.to_vec(), rows: Rows::new(self.codec.width()), coarse };
+        self.pending_bytes += list.bytes();
+        self.pending.push(list);
         Ok(())
     }
 
     pub fn extend(&mut self, records: &[u8]) -> Result<()> {
-        let (centroid, rows) = self.pending.last().expect("a list was started");
-        if !rows.is_empty() && rows.bytes().len() + records.len() > MAX_LIST_BYTES {
-            self.start(&centroid.clone())?;
+        let list = self.pending.last().expect("a list was started");
+        if list.bytes() > 0 && list.bytes() + records.len() > MAX_LIST_BYTES {
+            self.start(&list.centroid.clone(), Coarse::new(&self.encoder.quantizer))?;
         }
         self.pending_bytes += records.len();
-        self.pending.last_mut().map_or(Ok(()), |(_, rows)| rows.extend(records))
+        self.pending.last_mut().map_or(Ok(()), |list| list.rows.extend(records))
     }
 
     fn flush(&mut self) -> Result<()> {
-        let (quantizer, is_product) = (self.quantizer, self.codec.metric == Metric::Ip);
-        let encode = |(centroid, rows): (Vec<u8>, Rows)| {
-            Ok((Image::new(quantizer, Row::parse(&centroid), rows, is_product), centroid))
-        };
         // A centroid that drew no row is dropped.
-        self.pending.retain(|(_, rows)| !rows.is_empty());
+        self.pending.retain(|list| list.bytes() > 0);
+        self.write_pending()
+    }
+
+    fn write_pending(&mut self) -> Result<()> {
+        let (encoder, favoured, is_product) = (self.encoder, self.favoured, self.codec.metric == Metric::Ip);
+        let encode = |Pending { centroid, mut rows, mut coarse }| {
+            if let Some(favoured) = favoured {
+                let mut parts = [Rows::new(rows.width()), Rows::new(rows.width())];
+                for record in rows.bytes().chunks_exact(rows.stride()) {
+                    parts[favoured.position(Tid::read(record)).is_some() as usize].extend(record)?;
+                }
+                let others;
+                [others, rows] = parts;
+                coarse.add(&others, encoder.encode(others.iter(), Row::parse(&centroid), is_product))?;
+            }
+            Ok((Image::new(encoder, Row::parse(&centroid), rows, coarse, is_product), centroid))
+        };
         for (image, centroid) in self.job.map(std::mem::take(&mut self.pending), encode)? {
             self.written.push(&centroid, image.write(self.store)?)?;
         }
@@ -181,13 +227,11 @@ impl<'a> ListWriter<'a> {
 
     /// Returns one list at least, so that inserts have somewhere to go.
     pub fn finish(mut self) -> Result<Lists> {
-        let (centroid, _) = self.pending.last().expect("a list was started");
-        let centroid = centroid.clone();
+        let centroid = self.pending.last().expect("a list was started").centroid.clone();
         self.flush()?;
         if self.written.entries.is_empty() {
-            let empty =
-                Image::new(self.quantizer, Row::parse(&centroid), Rows::new(self.codec.width()), false);
-            self.written.push(&centroid, empty.write(self.store)?)?;
+            self.start(&centroid, Coarse::new(&self.encoder.quantizer))?;
+            self.write_pending()?;
         }
         Ok(self.written)
     }

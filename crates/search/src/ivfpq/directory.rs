@@ -16,6 +16,7 @@ use vector_ann_kernels::select::{GROUP, Smallest};
 use vector_ann_kernels::{LANES, exact, panel};
 use zerocopy::IntoBytes;
 
+#[derive(Clone)]
 pub struct Directory {
     pub model: Model,
     width: usize,

@@ -1,26 +1,36 @@
 //! An inverted file of product codes, with each row's int8 code for refinement. See `README.md` here.
 
+mod axes;
+pub mod blocks;
 mod build;
 pub mod calibration;
 mod check;
+mod contest;
 pub mod directory;
+mod favour;
 pub mod list;
+mod originals;
 pub mod quantizer;
+mod remainder;
 pub mod route;
 mod search;
+mod stubs;
 mod vacuum;
 
+pub use favour::Traffic;
+
 use crate::codec::Codec;
-use crate::index::{Audit, Candidates, Effort, Facts, Method, Options};
+use crate::index::{Audit, Candidates, Effort, Facts, Method, Options, Originals};
 use crate::job::Job;
 use crate::query::Query;
 use crate::rows::Row;
 use crate::spool::Spool;
 use crate::store::records::Reaper;
 use crate::store::{Block, Extent, Store, fixed};
-use crate::{Error, Result};
+use crate::{Error, Result, Tid};
 use calibration::Calibration;
 use directory::Directory;
+use originals::Recoder;
 use quantizer::Quantizer;
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
@@ -52,6 +62,16 @@ impl Model {
             && model.directory.len == Directory::stored_bytes(model.lists as usize, codec.width());
         if sound { Ok(model) } else { Err(Error::Damaged(fixed::ROOT, "its model does not suit the index")) }
     }
+}
+
+/// See [`Index::favour`](crate::index::Index::favour).
+pub(crate) fn favour(
+    (store, codec, options): (&dyn Store, &Codec, &Options),
+    table: &dyn Originals,
+    (traffic, share): (&Traffic, f64),
+    job: &Job,
+) -> Result<usize> {
+    vacuum::favour(Recoder { store, codec, table, job }, options, traffic, share)
 }
 
 pub struct Ivfpq;
@@ -96,6 +116,8 @@ impl Method for Ivfpq {
     ) -> Result<()> {
         for list in Directory::read(store, codec)?.lists() {
             list.read(store, &mut |records| Row::live(records, codec.stride()).try_for_each(&mut *visit))?;
+            let stubs = list.read_stubs(store)?;
+            stubs.iter().filter(|stub| stub.tid() != Tid::DEAD).try_for_each(|stub| visit(stub.row()))?;
         }
         Ok(())
     }
@@ -104,8 +126,15 @@ impl Method for Ivfpq {
         Directory::read(store, codec)?.lists().try_for_each(|list| list.reap(store, reaper))
     }
 
-    fn maintain(&self, store: &dyn Store, codec: &Codec, options: &Options, job: &Job) -> Result<()> {
-        vacuum::maintain(store, codec, options, job)
+    fn maintain(
+        &self,
+        store: &dyn Store,
+        codec: &Codec,
+        options: &Options,
+        table: &dyn Originals,
+        job: &Job,
+    ) -> Result<()> {
+        vacuum::maintain(Recoder { store, codec, table, job }, options)
     }
 
     fn check(&self, store: &dyn Store, codec: &Codec, audit: &mut Audit) -> Result<()> {
@@ -115,6 +144,7 @@ impl Method for Ivfpq {
     fn mark_pages(&self, store: &dyn Store, codec: &Codec, mark: &mut dyn FnMut(Range<Block>)) -> Result<()> {
         let directory = Directory::read(store, codec)?;
         mark(directory.model.directory.blocks());
+        directory.model.quantizer.axes.iter().for_each(|axes| mark(axes.blocks()));
         directory
             .lists()
             .try_for_each(|list| list.blocks(store).map(|runs| runs.into_iter().for_each(&mut *mark)))
@@ -122,12 +152,13 @@ impl Method for Ivfpq {
 
     fn facts(&self, store: &dyn Store, codec: &Codec) -> Result<Facts> {
         let directory = Directory::read(store, codec)?;
-        let (mut rows, mut unpacked, mut pages) = (0, 0, [0; 3]);
+        let (mut rows, mut unpacked, mut fine, mut pages) = (0, 0, 0, [0; 3]);
         for list in directory.lists() {
             let census = list.census(store)?;
             rows += census.live();
             unpacked += census.unpacked;
-            pages[0] += list.code_blocks().len();
+            fine += list.fine;
+            pages[0] += list.code_blocks().len() + list.stubs().blocks().len();
             pages[1] += list.records().blocks().len() + list.pointers().blocks().len();
             pages[2] += census.tail_pages;
         }
@@ -135,12 +166,15 @@ impl Method for Ivfpq {
         let counts = vec![
             ("lists", directory.len()),
             ("code bytes", model.quantizer.parts() / 2),
+            ("learned axes", model.quantizer.axes.map_or(0, |_| model.quantizer.coordinates())),
+            ("refined rows", fine),
             ("unpacked rows", unpacked),
             ("rows when trained", model.trained_rows as usize),
         ];
         let mut pages: Vec<_> =
             ["product codes", "refinement codes", "unpacked rows"].into_iter().zip(pages).collect();
         pages.push(("centroids", model.directory.blocks().len()));
+        pages.push(("learned axes", model.quantizer.axes.map_or(0, |axes| axes.blocks().len())));
         Ok(Facts { rows, counts, pages })
     }
 }

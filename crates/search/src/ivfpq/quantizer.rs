@@ -4,20 +4,26 @@
 //! `r`. With `factor = |r|² / <w, r>`, the product `factor * <q, w>` estimates `<q, r>` without bias. So
 //! `|q - c - r|² ≈ |q - c|² + bias - 2 * factor * <q, w>`, where `bias = |r|² + 2 * factor * <c, w>`, and one
 //! table of `<q, w>` serves a query in every list.
+//!
+//! The codes describe the first coordinates of `r`, or with a learned rotation its products with the [`axes`].
 
+use super::axes;
+use super::blocks::Blocks;
+use super::remainder::Remainder;
+use crate::Result;
 use crate::query::Query;
 use crate::rows::Row;
-use crate::store::BODY_BYTES;
+use crate::store::{BODY_BYTES, Extent, Store};
 use serde::{Deserialize, Serialize};
 use vector_ann_kernels::fastscan::{self, BLOCK_ROWS, PARTS_STEP, Terms};
+use vector_ann_kernels::panel::Panel;
 use vector_ann_kernels::product::{self, BookRow, TableScale};
 use vector_ann_kernels::{exact, int8};
-use zerocopy::{FromBytes, IntoBytes};
 
 /// With more, a block of codes would not fit in a page.
 pub const MAX_CODE_BYTES: u32 = 240;
 const DEFAULT_MAX_PARTS: usize = 256;
-const MAX_DEPTH: usize = 4;
+pub const MAX_DEPTH: usize = 4;
 const TRAINING_ROUNDS: usize = 12;
 /// How many coordinates of residuals are enough to train on.
 pub const TRAINING_VALUES: usize = 1 << 17;
@@ -25,41 +31,85 @@ pub const TRAINING_VALUES: usize = 1 << 17;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Quantizer {
     parts: u32,
-    /// The rotation makes all parts alike, so they share one codebook.
+    /// Either rotation makes all parts alike, so they share one codebook.
     book: Vec<BookRow>,
     /// The standard deviation of `<q, w>` around what it should be, for a unit `q`.
-    distortion: f32,
+    pub(super) distortion: f32,
+    /// A learned rotation, once it has been stored.
+    pub(super) axes: Option<Extent>,
+    pub(super) remainder: Remainder,
+}
+
+/// How many parts a code has. Without a record to refine it, a row is worth a larger code.
+pub fn part_count(width: usize, code_bytes: Option<u32>, is_compact: bool) -> usize {
+    match (code_bytes, width) {
+        (Some(bytes), _) => (2 * bytes as usize).next_multiple_of(PARTS_STEP).min(width),
+        (None, ..=48) => width,
+        (None, ..=96) => width / 2,
+        (None, _) if is_compact => (width / 2).min(2 * MAX_CODE_BYTES as usize),
+        (None, _) => (width / MAX_DEPTH).min(DEFAULT_MAX_PARTS),
+    }
 }
 
 impl Quantizer {
-    /// `residuals` holds vectors of `width`; with none, the codebook is a fair guess.
-    pub fn train(width: usize, code_bytes: Option<u32>, residuals: &[f32]) -> Quantizer {
-        let parts = match (code_bytes, width) {
-            (Some(bytes), _) => (2 * bytes as usize).next_multiple_of(PARTS_STEP).min(width),
-            (None, ..=48) => width,
-            (None, ..=96) => width / 2,
-            (None, _) => (width / MAX_DEPTH).min(DEFAULT_MAX_PARTS),
-        };
+    /// For the fixed rotation. `directions` are [`standardize`]d residuals; with none, the codebook is a fair guess.
+    pub fn train(width: usize, parts: usize, directions: &[&[f32]]) -> Quantizer {
         let depth = (width / parts).min(MAX_DEPTH);
-        // Codewords start on an even grid.
-        let bits = MAX_DEPTH / depth;
-        let level = |word: usize, at: usize| ((word >> (at * bits)) % (1 << bits)) as f32 + 0.5;
-        let coordinate = |word, at| (level(word, at) / (1 << bits) as f32 - 0.5) * 4.0 + word as f32 * 1e-3;
-        let book = (0..depth).map(|at| std::array::from_fn(|word| coordinate(word, at))).collect();
-        let mut quantizer = Quantizer { parts: parts as u32, book, distortion: 1.0 };
+        let mut quantizer =
+            Quantizer::from_grid(width, parts, &vec![(MAX_DEPTH / depth, 1.0); depth], directions);
+        // The floor is for rows unlike the few that a small or degenerate sample held.
+        let floor = [0.09, 0.28, 0.4, 0.4][depth - 1] * ((parts * depth) as f32 / width as f32).sqrt();
+        quantizer.distortion = quantizer.distortion.max(floor);
+        quantizer
+    }
 
-        let mut directions = residuals.to_vec();
-        directions.chunks_exact_mut(width).for_each(|residual| _ = standardize(residual));
-        let directions: Vec<_> =
-            directions.chunks_exact(width).filter(|unit| exact::dot(unit, unit) > 0.0).collect();
+    /// For a learned rotation, which `directions` have been through. Each bit goes where most variance is left.
+    pub fn train_in_tiers(width: usize, parts: usize, depth: usize, directions: &[&[f32]]) -> Quantizer {
+        let spread = |tier: usize| {
+            let values = directions.iter().map(|direction| &direction[tier * parts..][..parts]);
+            let sum: f64 = values.map(|values| exact::dot(values, values)).sum();
+            (sum / (parts * directions.len().max(1)) as f64).sqrt() as f32
+        };
+        let mut grid: Vec<(usize, f32)> = (0..depth).map(|tier| (0, spread(tier))).collect();
+        for _ in 0..MAX_DEPTH {
+            let left = |(bits, spread): &(usize, f32)| spread / (1 << bits) as f32;
+            grid.iter_mut()
+                .max_by(|a, b| left(a).total_cmp(&left(b)))
+                .into_iter()
+                .for_each(|tier| tier.0 += 1);
+        }
+        let kept: f32 = grid.iter().map(|(_, spread)| spread * spread * parts as f32).sum();
+        let remainder = Remainder::usually(1.0 - kept / width as f32);
+        Quantizer { remainder, ..Quantizer::from_grid(width, parts, &grid, directions) }
+    }
+
+    /// Codewords start on an even grid, with some bits and a spread for each coordinate.
+    fn from_grid(width: usize, parts: usize, grid: &[(usize, f32)], directions: &[&[f32]]) -> Quantizer {
+        let mut used = 0;
+        let row = |(bits, spread): &(usize, f32)| {
+            let (shift, levels) = (used, 1 << bits);
+            used += bits;
+            let level = |word: usize| ((word >> shift) % levels) as f32 + 0.5;
+            std::array::from_fn(|word| {
+                spread * ((level(word) / levels as f32 - 0.5) * 4.0 + word as f32 * 1e-3)
+            })
+        };
+        let book = grid.iter().map(row).collect();
+        let mut quantizer = Quantizer {
+            parts: parts as u32,
+            book,
+            distortion: 1.0,
+            axes: None,
+            remainder: Remainder::default(),
+        };
         for _ in 0..if directions.is_empty() { 0 } else { TRAINING_ROUNDS } {
-            quantizer.improve(&directions);
+            quantizer.improve(width as f32, directions);
         }
         quantizer
     }
 
     /// One round of Lloyd's algorithm, which also measures the distortion.
-    fn improve(&mut self, directions: &[&[f32]]) {
+    fn improve(&mut self, width: f32, directions: &[&[f32]]) {
         let (parts, mut codes) = (self.parts(), vec![0; self.parts()]);
         // Each codeword counts itself once, so that none is left without members.
         let (mut sums, mut counts, mut stray) = (self.book.clone(), [1.0f32; 16], 0.0);
@@ -73,25 +123,27 @@ impl Quantizer {
                 }
             }
             codes.iter().for_each(|code| counts[*code as usize] += 1.0);
-            let width = direction.len() as f32;
             stray += (length_squared - product::dot(direction, &self.book, &codes).powi(2) / width) / width;
         }
         self.book = sums.iter().map(|sums| std::array::from_fn(|word| sums[word] / counts[word])).collect();
-        // The floor is for rows unlike the few that a small or degenerate sample held.
-        let floor = [0.09, 0.28, 0.4, 0.4][self.book.len() - 1]
-            * ((parts * self.book.len()) as f32 / directions[0].len() as f32).sqrt();
-        self.distortion = (stray / directions.len() as f32).max(0.0).sqrt().max(floor);
+        self.distortion = (stray / directions.len() as f32).max(0.0).sqrt();
     }
 
     pub fn suits(&self, width: usize) -> bool {
         (1..=2 * MAX_CODE_BYTES).contains(&self.parts)
             && self.parts().is_multiple_of(PARTS_STEP)
             && (1..=MAX_DEPTH).contains(&self.book.len())
-            && self.parts() * self.book.len() <= width
+            && self.coordinates() <= width
+            && self.axes.is_none_or(|axes| axes.len == axes::stored_bytes(self.coordinates(), width))
     }
 
     pub fn parts(&self) -> usize {
         self.parts as usize
+    }
+
+    /// How many coordinates the codes describe.
+    pub fn coordinates(&self) -> usize {
+        self.parts() * self.book.len()
     }
 
     /// A block is its [`Terms`] and then its codes.
@@ -103,36 +155,93 @@ impl Quantizer {
         BODY_BYTES / self.block_bytes()
     }
 
-    /// Encodes `rows` for the list of `centroid`. Also returns their mean squared distance from it.
-    pub fn encode<'a>(
-        &self,
-        rows: impl Iterator<Item = Row<'a>>,
-        centroid: &[f32],
-        is_product: bool,
-    ) -> (Blocks, f32) {
-        let (mut blocks, mut codes, mut spread) = (Blocks::new(self), vec![0; self.parts()], 0.0);
-        let mut residual = vec![0.0; centroid.len()];
-        for row in rows {
-            residual_of(row, centroid, &mut residual);
-            let length = standardize(&mut residual);
-            product::encode(&residual, &self.book, &mut codes);
-            // A codeword that points badly would make the factor blow up.
-            let least = 0.05 * (self.parts() * self.book.len()) as f32;
-            let factor = length * (centroid.len() as f32).sqrt()
-                / product::dot(&residual, &self.book, &codes).max(least);
-            let bias = || length * length + 2.0 * factor * product::dot(centroid, &self.book, &codes);
-            blocks.push(fastscan::fuse(&codes), if is_product { 0.0 } else { bias() }, factor);
-            spread += length * length;
-        }
-        let spread = spread / blocks.rows.max(1) as f32;
-        (blocks, spread)
+    /// For one query. A learned rotation is multiplied where it lies.
+    pub fn tables(&self, store: &dyn Store, query: &Query) -> Result<Tables> {
+        let turned = self.axes.map(|axes| axes::turn_stored(store, axes, self.coordinates(), query.row()));
+        Ok(self.tables_of(query, turned.transpose()?.as_deref()))
+    }
+
+    fn tables_of(&self, query: &Query, turned: Option<&[f32]>) -> Tables {
+        let mut entries = vec![[0; 16]; self.parts()];
+        let scale = product::fill_tables(turned.unwrap_or(&query.point), &self.book, &mut entries);
+        // It is the query's int8 code that was turned, and a codeword's coordinates have a variance under one.
+        let own_error = if turned.is_some() { query.row().error } else { 0.0 };
+        let rounding = (scale.step * (self.parts as f32 / 12.0).sqrt()).hypot(own_error);
+        let is_product = query.gauge.is_product();
+        let remainder = if is_product { Remainder::default() } else { self.remainder };
+        Tables { entries, scale, rounding, distortion: self.distortion, remainder, is_product }
+    }
+}
+
+/// A quantizer with its learned rotation in memory, for many rows or queries.
+#[derive(Clone)]
+pub struct Encoder {
+    pub quantizer: Quantizer,
+    pub(super) axes: Option<Panel>,
+}
+
+impl Encoder {
+    pub fn load(store: &dyn Store, quantizer: &Quantizer, width: usize) -> Result<Encoder> {
+        let axes = quantizer.axes.map(|axes| axes::read(store, axes, quantizer.coordinates(), width));
+        Ok(Encoder { quantizer: quantizer.clone(), axes: axes.transpose()? })
     }
 
     pub fn tables(&self, query: &Query) -> Tables {
-        let mut entries = vec![[0; 16]; self.parts()];
-        let scale = product::fill_tables(&query.point, &self.book, &mut entries);
-        let rounding = scale.step * (self.parts as f32 / 12.0).sqrt();
-        Tables { entries, scale, rounding, distortion: self.distortion, is_product: query.gauge.is_product() }
+        let turned = self.axes.as_ref().map(|axes| axes::turn(axes, [query.row()]).concat());
+        self.quantizer.tables_of(query, turned.as_deref())
+    }
+
+    /// Encodes `rows` for the list of `centroid`. Also returns the sum of their squared distances from it.
+    pub fn encode<'a>(
+        &self,
+        rows: impl Iterator<Item = Row<'a>>,
+        centroid: Row,
+        is_product: bool,
+    ) -> (Blocks, f32) {
+        let (quantizer, centre, rows) = (&self.quantizer, centroid.decode(), rows.collect::<Vec<_>>());
+        let (mut blocks, mut codes, mut spread) = (Blocks::new(quantizer), vec![0; quantizer.parts()], 0.0);
+        let (book, width, mut residual) = (&quantizer.book, centre.len() as f32, vec![0.0; centre.len()]);
+        let turned_centre = self.axes.as_ref().map(|axes| axes::turn(axes, [centroid]).concat());
+        for rows in rows.chunks(axes::BATCH) {
+            let mut turned = self.axes.as_ref().map(|axes| axes::turn(axes, rows.iter().copied()));
+            for (at, row) in rows.iter().enumerate() {
+                residual_of(*row, &centre, &mut residual);
+                let length = standardize(&mut residual);
+                let (direction, centre) = match turned.as_mut().zip(turned_centre.as_ref()) {
+                    None => (&residual, &centre),
+                    Some((turned, centre)) => {
+                        let scale = standard_scale(length, residual.len());
+                        turned[at]
+                            .iter_mut()
+                            .zip(centre)
+                            .for_each(|(value, centre)| *value = (*value - centre) * scale);
+                        (&turned[at], centre)
+                    }
+                };
+                product::encode(direction, book, &mut codes);
+                // The share of the residual that the estimate stands for, and the share that the bias does.
+                let (covered, credited) = match self.axes {
+                    None => (1.0, 0.0),
+                    Some(_) => quantizer
+                        .remainder
+                        .shares(exact::dot(direction, direction) as f32 / width, is_product),
+                };
+                // A codeword that points badly would make the factor blow up.
+                let least = 0.05 * quantizer.coordinates() as f32;
+                let factor =
+                    covered * length * width.sqrt() / product::dot(direction, book, &codes).max(least);
+                let bias = match is_product {
+                    true => -2.0 * credited * length,
+                    false => {
+                        (1.0 - 2.0 * credited) * length * length
+                            + 2.0 * factor * product::dot(centre, book, &codes)
+                    }
+                };
+                blocks.push(fastscan::fuse(&codes), bias, factor);
+                spread += length * length;
+            }
+        }
+        (blocks, spread)
     }
 }
 
@@ -142,54 +251,15 @@ pub fn residual_of(row: Row, centroid: &[f32], residual: &mut [f32]) {
 }
 
 /// Scales `residual` so that its coordinates have variance one, and returns the length that it had.
-fn standardize(residual: &mut [f32]) -> f32 {
+pub fn standardize(residual: &mut [f32]) -> f32 {
     let length = exact::dot(residual, residual).sqrt() as f32;
-    let scale = if length > 1e-20 { (residual.len() as f32).sqrt() / length } else { 0.0 };
+    let scale = standard_scale(length, residual.len());
     residual.iter_mut().for_each(|value| *value *= scale);
     length
 }
 
-/// Product codes, 32 rows to a block.
-pub struct Blocks {
-    words: Vec<f32>,
-    block_bytes: usize,
-    pub rows: usize,
-}
-
-impl Blocks {
-    pub fn new(quantizer: &Quantizer) -> Blocks {
-        Blocks { words: Vec::new(), block_bytes: quantizer.block_bytes(), rows: 0 }
-    }
-
-    /// Adds a row of another block.
-    pub fn copy_row(&mut self, (terms, codes): (&Terms, &[u8]), row: usize) {
-        self.push(fastscan::fused_codes(codes, row), terms.bias[row], terms.factor[row]);
-    }
-
-    fn push(&mut self, fused: impl Iterator<Item = u8>, bias: f32, factor: f32) {
-        let (start, row) = (self.rows / BLOCK_ROWS * self.block_bytes / 4, self.rows % BLOCK_ROWS);
-        if row == 0 {
-            self.words.extend([f32::NAN; BLOCK_ROWS]);
-            self.words.resize(start + self.block_bytes / 4, 0.0);
-        }
-        let (terms, block) =
-            Terms::mut_from_prefix(self.words[start..].as_mut_bytes()).expect("words are aligned");
-        (terms.bias[row], terms.factor[row]) = (bias, factor);
-        fastscan::put_row(block, row, fused);
-        self.rows += 1;
-    }
-
-    pub fn bytes(&self) -> &[u8] {
-        self.words.as_bytes()
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = (&Terms, &[u8])> {
-        blocks_in(self.bytes(), self.block_bytes)
-    }
-}
-
-pub fn blocks_in(bytes: &[u8], block_bytes: usize) -> impl Iterator<Item = (&Terms, &[u8])> {
-    bytes.chunks_exact(block_bytes).map(|block| Terms::ref_from_prefix(block).expect("blocks are aligned"))
+fn standard_scale(length: f32, width: usize) -> f32 {
+    if length > 1e-20 { (width as f32).sqrt() / length } else { 0.0 }
 }
 
 /// How many standard deviations a product code's estimate is given, to miss little beside `miss`.
@@ -202,8 +272,9 @@ pub struct Tables {
     pub entries: Vec<[u8; 16]>,
     scale: TableScale,
     /// The standard deviation that rounding the entries adds to their sum.
-    rounding: f32,
+    pub(super) rounding: f32,
     distortion: f32,
+    pub remainder: Remainder,
     is_product: bool,
 }
 

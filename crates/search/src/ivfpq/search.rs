@@ -1,19 +1,21 @@
 //! One search: lists by their toll, rows by their product codes, and the likeliest by their int8 codes.
 //!
 //! Each stage gives an optimistic score, and a row goes on to the next only once that beats all that waits
-//! there. Nothing is thrown away, so the search can go on for as long as it is asked.
+//! there. Nothing is thrown away, so the search can go on for as long as it is asked. A row that has no int8
+//! code keeps the score of its product code.
 
+use super::blocks::blocks_in;
 use super::calibration::LIST_MISS_SHARE;
 use super::directory::Directory;
 use super::list::{List, Summary};
-use super::quantizer::{Tables, blocks_in, deviations_for};
+use super::quantizer::{Tables, deviations_for};
 use super::route::{Route, Stop};
 use crate::index::{Candidates, Effort, Want};
 use crate::query::{Caution, Query, Scored};
 use crate::rows::{HEAD_BYTES, Row};
 use crate::store::Store;
 use crate::store::chain::Mark;
-use crate::{Error, Result, Tid};
+use crate::{Result, Tid};
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use vector_ann_kernels::fastscan::{BLOCK_ROWS, score_block};
@@ -35,6 +37,8 @@ pub struct Search {
     /// The toll that is allowed, and the rank that it was worked out for.
     budget: (f32, usize),
     tables: Tables,
+    /// The nearest centroid's score.
+    reach: f32,
     deviations: f32,
     caution: Caution,
     stride: usize,
@@ -46,6 +50,8 @@ pub struct Search {
     rows_scanned: usize,
     rows_refined: usize,
     dead_refined: usize,
+    /// Those of `rows_refined` that had only a stub.
+    stubs_read: usize,
 }
 
 impl Search {
@@ -61,9 +67,11 @@ impl Search {
             Effort::Recall(recall) => deviations_for(1.0 - recall),
             Effort::Manual(probes) => 1.8 + 2.5 * (probes as f32 / directory.len() as f32).min(1.0),
         };
+        let next_stop = route.next(directory.sizes());
         Ok(Search {
-            next_stop: route.next(directory.sizes()),
-            tables: directory.model.quantizer.tables(query),
+            next_stop,
+            reach: next_stop.map_or(0.0, |stop| stop.score),
+            tables: directory.model.quantizer.tables(store, query)?,
             directory,
             route,
             effort,
@@ -79,6 +87,7 @@ impl Search {
             rows_scanned: 0,
             rows_refined: 0,
             dead_refined: 0,
+            stubs_read: 0,
         })
     }
 
@@ -135,7 +144,7 @@ impl Search {
             })?;
         }
         if first_row as usize != blocks * BLOCK_ROWS {
-            return Err(Error::Damaged(list.code_blocks().start, "its list has the wrong number of codes"));
+            return Err(list.miscount());
         }
         self.probed.push(list);
         self.rows_scanned += list.entry.packed as usize;
@@ -157,17 +166,52 @@ impl Search {
         Ok(())
     }
 
+    /// The score of the best of the rows that wait in `coded`.
+    #[inline]
+    fn peek_coded(&self) -> Option<f32> {
+        self.coded.peek().map(|score| self.tables.remainder.least(score, self.reach))
+    }
+
+    /// That row, as its list and its number there.
+    #[inline]
+    fn pop_coded(&mut self) -> Option<(List, usize)> {
+        let at = self.coded.pop()?;
+        let (list, first_row) = self.blocks[at / BLOCK_ROWS];
+        Some((self.probed[list as usize], first_row as usize + at % BLOCK_ROWS))
+    }
+
+    /// The first `count` packed rows of the lists that the search affords, by their product codes alone.
+    pub fn by_codes(
+        mut self,
+        store: &dyn Store,
+        query: &Query,
+        count: usize,
+    ) -> Result<impl Iterator<Item = (List, usize)> + use<>> {
+        while let Some(stop) = self.next_stop
+            && (self.affords(stop, self.k) || self.rows_scanned < 2 * count)
+        {
+            self.probe(store, query, stop)?;
+        }
+        Ok(std::iter::from_fn(move || self.pop_coded()).take(count))
+    }
+
     fn refine(&mut self, store: &dyn Store, query: &Query, limit: f32) -> Result<()> {
         let batch = [(); REFINE_BATCH].map(|()| {
-            let at = self.coded.peek().filter(|score| *score <= limit).and_then(|_| self.coded.pop())?;
-            let (list, first_row) = self.blocks[at / BLOCK_ROWS];
-            let (list, row) = (self.probed[list as usize], first_row as usize + at % BLOCK_ROWS);
+            let score = self.peek_coded().filter(|score| *score <= limit)?;
+            let (list, row) = self.pop_coded()?;
             list.foresee_record(store, row);
-            Some((list, row))
+            Some((list, row, score))
         });
         let (count, waiting) = (batch.iter().flatten().count(), self.refined.len());
-        for (list, row) in batch.into_iter().flatten() {
-            list.read_record(store, row, |record| self.accept(query, record))?;
+        for (list, row, score) in batch.into_iter().flatten() {
+            if row < list.fine {
+                list.read_record(store, row, |record| self.accept(query, record))?;
+            } else {
+                let tid = Some(list.read_stub(store, row)?).filter(|tid| *tid != Tid::DEAD);
+                self.refined.try_reserve(1)?;
+                self.refined.extend(tid.map(|tid| Reverse(Scored::new(score, tid))));
+                self.stubs_read += 1;
+            }
         }
         self.rows_refined += count;
         self.dead_refined += count - (self.refined.len() - waiting);
@@ -188,7 +232,7 @@ impl Candidates for Search {
                 self.probe(store, query, stop)?;
             }
             let best = self.refined.peek().map(|best| best.0.score());
-            if self.coded.peek().is_some_and(|score| score <= best.unwrap_or(f32::INFINITY).min(want.limit)) {
+            if self.peek_coded().is_some_and(|score| score <= best.unwrap_or(f32::INFINITY).min(want.limit)) {
                 self.refine(store, query, want.limit)?;
             } else if best.is_some_and(|best| best <= want.limit) {
                 return Ok(self.refined.pop().map(|best| best.0.1));
@@ -204,7 +248,7 @@ impl Candidates for Search {
         vec![
             ("Lists Probed", self.probed.len()),
             ("Codes Read", self.rows_scanned),
-            ("Rows Refined", self.rows_refined),
+            ("Rows Refined", self.rows_refined - self.stubs_read),
         ]
     }
 }

@@ -95,9 +95,8 @@ impl Reader<'_> {
                     Scoring::Int8(_) => list
                         .rows(*store, is_sparse, is_target, &mut |rows| add(rows.len(), Piece::Int8(rows)))?,
                     Scoring::Product(scorer) => {
-                        let (quantizer, centroid) = (&directory.model.quantizer, scorer.centroids.get(at));
-                        let coded =
-                            CodedTargets::read(*store, codec, quantizer, (list, centroid), is_target)?;
+                        let (encoder, centroid) = (&scorer.encoder, scorer.centroids.get(at));
+                        let coded = CodedTargets::read(*store, codec, encoder, (list, centroid), is_target)?;
                         add(coded.len(), Piece::Product(coded));
                     }
                 }

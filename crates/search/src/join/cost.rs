@@ -45,6 +45,7 @@ pub struct Costs {
     /// The lists of an ivfpq index, and its calibration.
     lists: Option<(f64, Option<Calibration>)>,
     has_index: bool,
+    is_compact: bool,
     dimensions: f64,
     queries: f64,
     threads: f64,
@@ -68,6 +69,7 @@ impl Costs {
             estimate,
             lists,
             has_index: index.is_some(),
+            is_compact: index.is_some_and(Index::is_compact),
             dimensions,
             queries,
             threads,
@@ -170,17 +172,28 @@ impl Costs {
         self.queries * (route + compared * self.pair()) + self.offers(compared) * 60.0
     }
 
+    /// Whether the index is compact, and would have to read every row to be sure.
+    fn is_blind(&self) -> bool {
+        self.is_compact && (self.settings.is_exact() || matches!(self.lists, Some((_, None))))
+    }
+
+    /// How many times as many rows are read from the table as with int8 codes.
+    fn coarseness(&self) -> f64 {
+        if self.is_compact { 3.0 } else { 1.0 }
+    }
+
     /// Through the lists of the table's index.
     pub fn lists(&self, rows: f64) -> f64 {
-        let Some((lists, _)) = self.lists else { return f64::INFINITY };
+        let (Some((lists, _)), false) = (&self.lists, self.is_blind()) else { return f64::INFINITY };
         let table_rows = self.estimate.table_rows.max(rows).max(1.0);
         let share = self.rows_probed(self.k() * table_rows / rows.max(1.0), table_rows) / table_rows;
         let share_read = 1.0 - (-share * self.queries).exp();
         let read = share_read
             * (table_rows * (6.0 + self.dimensions / 40.0) + rows * (8.0 + self.dimensions / 12.0));
-        let verified = (self.queries * self.k() * if self.settings.is_exact() { 2.5 } else { 1.2 })
-            .min(self.queries * rows);
-        let compare = self.through_lists(lists, rows * share);
+        let verified =
+            (self.queries * self.k() * if self.settings.is_exact() { 2.5 } else { 1.2 * self.coarseness() })
+                .min(self.queries * rows);
+        let compare = self.through_lists(*lists, rows * share * self.coarseness());
         50_000.0 + self.overlapped(read, compare) + verified.min(rows) * self.fetch() + verified * 100.0
     }
 
@@ -189,6 +202,7 @@ impl Costs {
         let table_rows = self.estimate.table_rows.max(rows).max(1.0);
         let rank = (self.k() * table_rows / rows.max(1.0)).min(table_rows);
         let search = match &self.lists {
+            _ if self.is_blind() => table_rows * self.fetch(),
             Some((lists, Some(_))) if !self.settings.is_exact() => {
                 lists * self.dimensions / 50.0
                     + self.rows_probed(rank, table_rows) * (1.0 + self.dimensions / 150.0)
@@ -196,7 +210,7 @@ impl Costs {
             None if !self.settings.is_exact() => 30_000.0,
             _ => table_rows * (10.0 + self.dimensions / 15.0),
         };
-        self.queries * (8000.0 + search + rank * 1200.0 + self.k() * self.vector())
+        self.queries * (8000.0 + search + self.coarseness() * (rank * 1200.0 + self.k() * self.vector()))
     }
 
     /// How many candidates can be tested, one by one, in `nanos`.

@@ -24,7 +24,9 @@ pub fn join(
     job: &Job,
     report: &mut Report,
 ) -> Result<Vec<u32>> {
-    let Some(codec) = side.index.codec() else { return Ok(todo) };
+    let Some(codec) = side.index.codec().filter(|_| !(side.index.is_compact() && settings.is_exact())) else {
+        return Ok(todo);
+    };
     let (mut todo, mut left) = (todo, Vec::new());
     // A second, deeper round is for a table with many dead rows.
     for depth in

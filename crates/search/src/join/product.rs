@@ -2,8 +2,9 @@
 
 use super::{Codes, JoinMethod, Settings};
 use crate::codec::{Codec, Metric};
+use crate::ivfpq::blocks::Blocks;
 use crate::ivfpq::list::List;
-use crate::ivfpq::quantizer::{Blocks, Quantizer, Tables, blocks_in, deviations_for};
+use crate::ivfpq::quantizer::{Encoder, Tables, deviations_for};
 use crate::query::{Blur, Caution, Query};
 use crate::rows::{Row, Rows};
 use crate::shortlist::{Entry, Shortlists};
@@ -24,45 +25,31 @@ impl CodedTargets {
     pub fn read(
         store: &dyn Store,
         codec: &Codec,
-        quantizer: &Quantizer,
+        encoder: &Encoder,
         (list, centroid): (List, Row),
         keep: impl Fn(Tid) -> bool,
     ) -> Result<CodedTargets> {
-        let mut targets =
-            CodedTargets { tids: Vec::new(), blocks: Blocks::new(quantizer), worst: Blur::default() };
-        let mut chosen = |row: Row| {
-            let is_target = row.tid != Tid::DEAD && keep(row.tid);
-            if is_target {
-                targets.tids.push(row.tid);
-                targets.worst = targets.worst.max(Blur::of(row));
+        let (blocks, worst) = (Blocks::new(&encoder.quantizer), list.summary(store)?.blur());
+        let (mut targets, packed) =
+            (CodedTargets { tids: Vec::new(), blocks, worst }, list.read_tids(store)?);
+        let is_target = |tid: Tid| tid != Tid::DEAD && keep(tid);
+        list.read_codes(store, &encoder.quantizer, |row, block, place| {
+            if is_target(packed[row]) {
+                targets.tids.push(packed[row]);
+                targets.blocks.copy_row(block, place);
             }
-            is_target
-        };
-        let (mut wanted, mut tail) = (Vec::new(), Rows::new(codec.width()));
-        list.read_packed(store, &mut |records| {
-            wanted.extend(records.chunks_exact(codec.stride()).map(|record| chosen(Row::parse(record))));
-            Ok(())
-        })?;
-        list.tail().read(store, Mark::default(), &mut |records| {
-            let mut records =
-                records.chunks_exact(codec.stride()).filter(|record| chosen(Row::parse(record)));
-            records.try_for_each(|record| tail.extend(record))
         })?;
 
-        let mut wanted = wanted.into_iter();
-        for block in list.code_blocks() {
-            store.read(block, list.tag(), |page| {
-                for block in blocks_in(page.bytes(), quantizer.block_bytes()) {
-                    let rows = (0..BLOCK_ROWS).filter(|_| wanted.next() == Some(true));
-                    rows.for_each(|row| targets.blocks.copy_row(block, row));
-                }
-                Ok(())
-            })?;
-        }
-        let (unpacked, _) = quantizer.encode(tail.iter(), &centroid.decode(), codec.metric == Metric::Ip);
-        for (at, block) in unpacked.iter().enumerate() {
-            (0..BLOCK_ROWS.min(tail.len() - at * BLOCK_ROWS))
-                .for_each(|row| targets.blocks.copy_row(block, row));
+        let mut tail = Rows::new(codec.width());
+        list.tail().read(store, Mark::default(), &mut |records| {
+            let mut records =
+                records.chunks_exact(codec.stride()).filter(|record| is_target(Tid::read(record)));
+            records.try_for_each(|record| tail.extend(record))
+        })?;
+        if !tail.is_empty() {
+            targets.tids.extend(tail.iter().map(|row| row.tid));
+            targets.worst = tail.iter().map(Blur::of).fold(worst, Blur::max);
+            targets.blocks.append(&encoder.encode(tail.iter(), centroid, codec.metric == Metric::Ip).0);
         }
         Ok(targets)
     }
@@ -74,6 +61,7 @@ impl CodedTargets {
 
 /// The tables of a batch of queries.
 pub struct Scorer {
+    pub encoder: Encoder,
     pub centroids: Rows,
     long: Vec<Tables>,
     /// Each two LONG tables fused, if those are to be used.
@@ -83,8 +71,8 @@ pub struct Scorer {
 }
 
 impl Scorer {
-    pub fn new(quantizer: &Quantizer, centroids: Rows, queries: &[Query], settings: &Settings) -> Scorer {
-        let long: Vec<Tables> = queries.iter().map(|query| quantizer.tables(query)).collect();
+    pub fn new(encoder: Encoder, centroids: Rows, queries: &[Query], settings: &Settings) -> Scorer {
+        let long: Vec<Tables> = queries.iter().map(|query| encoder.tables(query)).collect();
         // A byte shuffle does 16 to 64 LONG look-ups at once, and nothing does that for SHORT ones.
         let is_short = settings.codes == Codes::Short
             || settings.codes == Codes::Auto && Level::current() == Level::Scalar;
@@ -93,8 +81,9 @@ impl Scorer {
             .iter()
             .filter(|_| is_short)
             .map(|tables| tables.entries.as_chunks().0.iter().map(fuse).collect());
-        let by_bounds = settings.method == JoinMethod::PqVerify && settings.pvf.is_none();
+        let by_bounds = settings.method != JoinMethod::Pq && settings.pvf.is_none();
         Scorer {
+            encoder,
             centroids,
             short: short.collect(),
             long,
@@ -129,7 +118,11 @@ impl Scorer {
             let (scale, mut limit) = (tables.scale(margin), shortlists.limit(at));
             let blur = |score: f32| query.bounds(score, targets.worst, caution).1 - score;
             for (block, (terms, codes)) in targets.blocks.iter().enumerate() {
-                let reach = if limit.is_finite() { limit + blur(limit) - base } else { limit };
+                let reach = if limit.is_finite() {
+                    limit + blur(limit) + tables.remainder.most_excess(base) - base
+                } else {
+                    limit
+                };
                 let near = match self.short.get(at) {
                     None => fastscan::score_block(terms, codes, &tables.entries, scale, reach, &mut scores),
                     Some(short) => {
@@ -141,8 +134,11 @@ impl Scorer {
                     let (tid, spread) = (targets.tids[block * BLOCK_ROWS + row], margin * terms.factor[row]);
                     let score = base + scores[row] + spread;
                     // The best estimates are the luckiest too, so the ceiling allows a little as well.
-                    let (least, most) = (score - spread - blur(score), score + spread / 3.0 + blur(score));
-                    let entry = Entry { tid, list: 0, least, score, most };
+                    let (least, most) = (
+                        tables.remainder.least(score - spread, base) - blur(score),
+                        score + spread / 3.0 + blur(score),
+                    );
+                    let entry = Entry { tid, list: list as u32, least, score, most };
                     limit = shortlists
                         .offer(at, if self.deviations > 0.0 { entry } else { entry.taken_as_exact() })?;
                 }

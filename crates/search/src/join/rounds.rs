@@ -15,6 +15,7 @@ use crate::Result;
 use crate::codec::{Codec, Metric};
 use crate::ivfpq::calibration::{Calibration, LIST_MISS_SHARE, tolls_of};
 use crate::ivfpq::directory::Directory;
+use crate::ivfpq::quantizer::Encoder;
 use crate::ivfpq::route::Router;
 use crate::job::Job;
 use crate::query::{Caution, Query};
@@ -36,6 +37,7 @@ pub struct Rounds<'a> {
     settings: &'a Settings,
     job: &'a Job<'a>,
     scorer: Option<Scorer>,
+    is_compact: bool,
     shortlists: Shortlists,
     taken: Choices,
     /// The rows that count in each list, and how many of them all are targets.
@@ -57,7 +59,7 @@ impl<'a> Rounds<'a> {
         let sizes: Vec<u32> = (0..directory.len()).map(directory.sizes()).collect();
         let scorer = || {
             Ok::<_, crate::Error>(Scorer::new(
-                &directory.model.quantizer,
+                Encoder::load(store, &directory.model.quantizer, codec.width())?,
                 directory.contents(store)?.centroids,
                 queries,
                 settings,
@@ -69,7 +71,8 @@ impl<'a> Rounds<'a> {
             everyone: (0..queries.len() as u32).collect(),
             settings,
             job,
-            scorer: settings.uses_product_codes().then(scorer).transpose()?,
+            scorer: (settings.uses_product_codes() || side.index.is_compact()).then(scorer).transpose()?,
+            is_compact: side.index.is_compact(),
             shortlists: empty_shortlists(depth, queries, settings, job),
             taken: Choices::none(queries.len()),
             targets: selection.map_or(total(&sizes), |selection| selection.len() as f64),
@@ -266,7 +269,10 @@ impl<'a> Rounds<'a> {
             Reach::ALL,
             self.job,
         )?;
-        self.reader.compare(queries, &choices, None, Scoring::Int8(Caution::NONE), &truth, self.job)?;
+        // The rows that product codes take for the nearest lie in much the same lists as the true ones.
+        let coarse = self.scorer.as_ref().filter(|_| self.is_compact);
+        let scoring = coarse.map_or(Scoring::Int8(Caution::NONE), Scoring::Product);
+        self.reader.compare(queries, &choices, None, scoring, &truth, self.job)?;
         self.sizes = (0..self.sizes.len()).map(|list| self.reader.targets_in(list)).collect();
         self.targets = total(&self.sizes);
 

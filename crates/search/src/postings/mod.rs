@@ -12,7 +12,7 @@ mod segment;
 
 use crate::Result;
 use crate::codec::Codec;
-use crate::index::{Audit, Candidates, Effort, Facts, Method, Options};
+use crate::index::{Audit, Candidates, Effort, Facts, Method, Options, Originals};
 use crate::job::{Job, Phase};
 use crate::query::Query;
 use crate::rows::Row;
@@ -77,7 +77,14 @@ impl Method for Postings {
         merge::delete(store, codec.metric, reaper)
     }
 
-    fn maintain(&self, store: &dyn Store, codec: &Codec, _: &Options, job: &Job) -> Result<()> {
+    fn maintain(
+        &self,
+        store: &dyn Store,
+        codec: &Codec,
+        _: &Options,
+        _: &dyn Originals,
+        job: &Job,
+    ) -> Result<()> {
         merge::in_vacuum(store, codec.metric, job)
     }
 

@@ -42,19 +42,21 @@ pub fn crash_throughout(table: &mut Table, operation: impl FnOnce(&mut Table)) {
 
 #[test]
 fn inserts_into_an_empty_index() {
-    for method in METHODS {
+    for variant in VARIANTS {
         for dimensions in [700, 9000] {
             let mut rows = cloud(1, 15, dimensions);
             rows[7].fill(0.0);
-            crash_throughout(&mut Table::new(method, Metric::Cosine, Vec::new()), |table| table.insert(rows));
+            crash_throughout(&mut Table::new(variant, Metric::Cosine, Vec::new()), |table| {
+                table.insert(rows)
+            });
         }
     }
 }
 
 #[test]
 fn inserts_and_then_a_vacuum() {
-    for method in METHODS {
-        let mut table = Table::new(method, Metric::L2, cloud(2, 2200, 16));
+    for variant in VARIANTS {
+        let mut table = Table::new(variant, Metric::L2, cloud(2, 2200, 16));
         crash_throughout(&mut table, |table| table.insert(cloud(3, 40, 16)));
         crash_throughout(&mut table, |table| table.vacuum(|tid| tid.0.is_multiple_of(4)));
     }
@@ -62,13 +64,22 @@ fn inserts_and_then_a_vacuum() {
 
 #[test]
 fn the_vacuum_that_trains_and_one_that_splits() {
-    for method in METHODS {
-        let mut table = Table::new(method, Metric::L2, Vec::new());
+    for variant in VARIANTS {
+        let mut table = Table::new(variant, Metric::L2, Vec::new());
         table.insert(cloud(4, 2100, 16));
         crash_throughout(&mut table, |table| table.vacuum(|row| row == tid(0)));
         table.insert(
             cloud(5, 600, 16).into_iter().map(|row| row.iter().map(|value| value / 20.0).collect()).collect(),
         );
         crash_throughout(&mut table, |table| table.vacuum(|_| false));
+    }
+}
+
+#[test]
+fn favouring_rows_and_then_others() {
+    let mut table = Table::new(COMPACT_LEARNED, Metric::Cosine, cloud(6, 2200, 16));
+    table.insert(cloud(7, 30, 16));
+    for seed in [8, 9] {
+        crash_throughout(&mut table, |table| assert_eq!(table.favour(&cloud(seed, 2, 16), 0.1), 223));
     }
 }

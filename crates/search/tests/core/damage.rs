@@ -21,11 +21,12 @@ fn rounds() -> u64 {
 }
 
 /// An index with every kind of page: bags, tails, buckets, free pages and free slots.
-fn lived_in(method: MethodId, metric: Metric, rows: usize, dimensions: usize) -> Table {
-    let mut table = Table::new(method, metric, cloud(1, rows, dimensions));
+fn lived_in(variant: impl Into<Variant>, metric: Metric, rows: usize, dimensions: usize) -> Table {
+    let mut table = Table::new(variant, metric, cloud(1, rows, dimensions));
     table.insert(vec![vec![0.0; dimensions]; 5]);
     table.insert(vec![vec![1.0; dimensions]; 20]);
     table.vacuum(|tid| tid.0.is_multiple_of(7));
+    table.favour(&cloud(4, 3, dimensions), 0.2);
     table.insert(cloud(2, rows / 20, dimensions));
     assert_eq!(table.faults(), BTreeSet::new());
     table
@@ -88,7 +89,7 @@ fn survive(table: &Table, query: &[f32], whole: usize) {
         }),
         open().and_then(|mut index| index.insert(tid(90_003), None)),
         open().and_then(|index| index.delete(&mut |tid| tid.0.is_multiple_of(61), &job)).map(drop),
-        open().and_then(|index| index.maintain(&job)),
+        open().and_then(|index| index.maintain(table, &job)),
     ];
     for error in outcomes.into_iter().filter_map(Result::err) {
         let says_damaged =
@@ -101,16 +102,16 @@ fn survive(table: &Table, query: &[f32], whole: usize) {
 #[test]
 fn no_damage_panics_hangs_or_hides_a_lost_row() {
     let mut failed = Vec::new();
-    for method in METHODS {
+    for variant in VARIANTS {
         for (metric, rows, dimensions) in [(Metric::Cosine, 2400, 16), (Metric::Ip, 20, 9000)] {
-            let (table, query) = (lived_in(method, metric, rows, dimensions), &cloud(3, 1, dimensions)[0]);
+            let (table, query) = (lived_in(variant, metric, rows, dimensions), &cloud(3, 1, dimensions)[0]);
             let whole = search(&table, query, 1 << 20, DEFAULT).unwrap().len();
             for seed in 0..if rows > 1000 { rounds() } else { rounds() / 5 } {
                 let damaged = table.on(table.store.fork());
                 damage(&*damaged.store, &mut Rng::with_seed(seed));
                 if catch_unwind(AssertUnwindSafe(|| survive(&damaged, query, whole))).is_err() {
-                    eprintln!("that was {method:?}, {dimensions} dimensions, seed {seed}");
-                    failed.push((method, dimensions, seed));
+                    eprintln!("that was {variant:?}, {dimensions} dimensions, seed {seed}");
+                    failed.push((format!("{variant:?}"), dimensions, seed));
                 }
             }
         }
@@ -134,14 +135,14 @@ fn nor_does_damage_to_posting_lists() {
 
 #[test]
 fn a_blank_page_never_shortens_an_exact_answer() {
-    for method in METHODS {
-        let (table, query) = (lived_in(method, Metric::L2, 2400, 16), &cloud(3, 1, 16)[0]);
+    for variant in VARIANTS {
+        let (table, query) = (lived_in(variant, Metric::L2, 2400, 16), &cloud(3, 1, 16)[0]);
         let mut refused = 0;
         for block in 0..table.store.page_count() {
             let damaged = table.on(table.store.fork());
             damaged.store.put(block, &Page::new_zeroed());
             match search(&damaged, query, 1 << 20, None) {
-                Ok(found) => assert_eq!(found.len(), table.rows.len(), "{method:?}, page {block}"),
+                Ok(found) => assert_eq!(found.len(), table.rows.len(), "{variant:?}, page {block}"),
                 Err(_) => refused += !damaged.faults().is_empty() as u32,
             }
         }
@@ -162,8 +163,8 @@ fn a_root_that_ends_in_nonsense_never_shortens_an_answer() {
 
 #[test]
 fn the_check_names_each_wrong_row() {
-    for method in METHODS {
-        let mut table = lived_in(method, Metric::L2, 2400, 16);
+    for variant in VARIANTS {
+        let mut table = lived_in(variant, Metric::L2, 2400, 16);
         let [twice, changed] = [1, 1500].map(|at| *table.rows.keys().nth(at).unwrap());
         table.index().insert(twice, Some(&table.form.value(&table.rows[&twice]))).unwrap();
         table.rows.get_mut(&changed).unwrap()[3] += 1.0;
@@ -179,8 +180,8 @@ fn the_check_names_each_wrong_row() {
 
 #[test]
 fn the_check_sees_a_page_that_is_used_and_free() {
-    for method in METHODS {
-        let table = Table::new(method, Metric::L2, cloud(1, 100, 16));
+    for variant in VARIANTS {
+        let table = Table::new(variant, Metric::L2, cloud(1, 100, 16));
         allocator::free(&*table.store, std::iter::once(fixed::COUNT..fixed::COUNT + 1)).unwrap();
         assert_eq!(table.faults(), [Fault::Page(fixed::COUNT, "it is both used and free")].into());
     }

@@ -190,7 +190,7 @@ fn a_search_outlives_the_slots_that_are_reused_under_it() {
         table.store.interrupt_after(pins, move || {
             let mut index = Index::open(store).unwrap();
             index.delete(&mut |row| row.0 % 2 == 1, &Job::small()).unwrap();
-            index.maintain(&Job::small()).unwrap();
+            index.maintain(&Table::new(MethodId::Hnsw, Metric::L2, Vec::new()), &Job::small()).unwrap();
             for (at, row) in cloud(19, 500, 16).iter().enumerate() {
                 index.insert(tid(9000 + at), Some(&row[..].into())).unwrap();
             }
@@ -216,7 +216,7 @@ fn rows_inserted_at_any_moment_of_a_vacuum_stay_reachable() {
             }
         });
         table.index().delete(&mut |row| !table.rows.contains_key(&row), &Job::small()).unwrap();
-        table.index().maintain(&Job::small()).unwrap();
+        table.index().maintain(&table, &Job::small()).unwrap();
         (0..pins / 40).for_each(|_| drop(table.indexed()));
         assert_sound(&table);
     }

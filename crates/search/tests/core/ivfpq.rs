@@ -48,15 +48,19 @@ fn every_code_size_searches_well() {
 
 #[test]
 fn a_search_outlives_the_pages_that_vacuum_reuses_under_it() {
-    for (effort, pins) in [(DEFAULT, 14), (DEFAULT, 60), (None, 20)] {
-        let mut table = Table::new(MethodId::Ivfpq, Metric::L2, cloud(10, 3000, 16));
+    let moments = [(DEFAULT, 14), (DEFAULT, 60), (None, 20)];
+    let variants = [MethodId::Ivfpq.into(), COMPACT_LEARNED];
+    for (variant, (effort, pins)) in
+        variants.into_iter().flat_map(|each| moments.map(|moment| (each, moment)))
+    {
+        let mut table = Table::new(variant, Metric::L2, cloud(10, 3000, 16));
         table.rows.retain(|tid, _| tid.0 % 4 > 1);
-        let store = table.store.clone();
+        let (store, rows) = (table.store.clone(), table.on(table.store.fork()));
         table.store.interrupt_after(pins, move || {
             let index = Index::open(store).unwrap();
             for dead in 0..2 {
                 index.delete(&mut |tid| tid.0 % 4 == dead, &Job::small()).unwrap();
-                index.maintain(&Job::small()).unwrap();
+                index.maintain(&rows, &Job::small()).unwrap();
             }
         });
         let query = &cloud(11, 1, 16)[0];
@@ -68,7 +72,11 @@ fn a_search_outlives_the_pages_that_vacuum_reuses_under_it() {
 #[test]
 fn rows_inserted_at_any_moment_of_a_vacuum_survive_it() {
     for pins in (0..600).step_by(13) {
-        let mut table = Table::new(MethodId::Ivfpq, Metric::L2, cloud(12, 2100, 16));
+        let mut table = Table::new(
+            if pins % 2 == 0 { MethodId::Ivfpq.into() } else { COMPACT },
+            Metric::L2,
+            cloud(12, 2100, 16),
+        );
         table.insert(cloud(13, 500, 16));
         let (store, late) = (Rc::clone(&table.store), cloud(14, 100, 16));
         table.rows.extend(late.iter().enumerate().map(|(at, row)| (tid(9000 + at), row.clone())));
@@ -78,7 +86,7 @@ fn rows_inserted_at_any_moment_of_a_vacuum_survive_it() {
                 .enumerate()
                 .for_each(|(at, row)| index.insert(tid(9000 + at), Some(&row[..].into())).unwrap());
         });
-        table.index().maintain(&Job::small()).unwrap();
+        table.index().maintain(&table, &Job::small()).unwrap();
         (0..pins / 30).for_each(|_| drop(table.indexed()));
         table.assert_whole();
     }

@@ -1,6 +1,6 @@
 //! Every strategy of the join, against brute force.
 
-use crate::table::{METRICS, Table, cloud, tid};
+use crate::table::{COMPACT, COMPACT_LEARNED, LEARNED, METRICS, Table, cloud, tid};
 use vector_ann_search::codec::Metric;
 use vector_ann_search::index::{Found, MethodId};
 use vector_ann_search::job::Job;
@@ -133,6 +133,30 @@ fn each_strategy_reaches_the_recall() {
         Case { indexed: false, ..case }.expect(settings, 1.0, "all pairs");
         for indexed in [false, true] {
             assert_eq!(Case { indexed, ..case }.run(Settings { recall: 1.0, ..settings }).0, 1.0);
+        }
+    }
+}
+
+#[test]
+fn product_codes_alone_and_learned_axes_reach_it_too() {
+    for (variant, metric) in [
+        (COMPACT, Metric::Ip),
+        (COMPACT, Metric::Cosine),
+        (COMPACT_LEARNED, Metric::L2),
+        (LEARNED, Metric::L2),
+    ] {
+        let (mut table, queries) = (Table::new(variant, metric, cloud(1, 10_000, 32)), cloud(2, 1000, 32));
+        table.favour(&queries[..9], 0.05);
+        table.insert(cloud(3, 500, 32));
+        table.rows.retain(|row, _| row.0 % 16 > 0);
+        let (case, settings) = (Case::new(&table, &queries), Settings::new(metric, 5, 0.95));
+        let far_side = |tid: Tid| table.rows[&tid][0] > -0.3;
+        let by_codes = Settings { method: JoinMethod::PqVerify, ..settings };
+        assert!(case.run(settings).0 >= 0.93);
+        case.expect(by_codes, 0.93, "lists");
+        Case { filter: Some(&far_side), ..case }.expect(by_codes, 0.93, "lists");
+        for queries in [&queries[..2], &queries[..60]] {
+            assert_eq!(Case { queries, ..case }.run(Settings { recall: 1.0, ..settings }).0, 1.0);
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Seeded property tests against a brute-force oracle, on pages in memory.
 
+mod compact;
 mod crashes;
 mod damage;
 mod graphs;

@@ -125,7 +125,7 @@ fn a_search_outlives_the_pages_that_are_reused_under_it() {
         table.store.interrupt_after(pins, move || {
             let mut index = Index::open(store).unwrap();
             index.delete(&mut |row| row.0 % 2 == 1, &Job::small()).unwrap();
-            index.maintain(&Job::small()).unwrap();
+            index.maintain(&Table::new(MethodId::Hnsw, Metric::L2, Vec::new()), &Job::small()).unwrap();
             for (at, row) in cloud(20, 40, WORDS).iter().enumerate() {
                 index.insert(tid(9000 + at), Some(&Form::Sparse.value(row))).unwrap();
             }
@@ -150,7 +150,7 @@ fn inserts_that_merge_at_any_moment_of_a_vacuum_bring_no_dead_row_back() {
             }
         });
         table.index().delete(&mut |row| !table.rows.contains_key(&row), &Job::small()).unwrap();
-        table.index().maintain(&Job::small()).unwrap();
+        table.index().maintain(&table, &Job::small()).unwrap();
         (0..pins).for_each(|_| drop(table.index()));
         table.assert_whole();
     }

@@ -1,17 +1,44 @@
 //! A table with an index on it, and the brute-force answers.
 
 use fastrand::Rng;
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use vector_ann_search::codec::Metric;
 use vector_ann_search::index::*;
+use vector_ann_search::ivfpq::Traffic;
 use vector_ann_search::job::Job;
 use vector_ann_search::store::memory::MemoryStore;
-use vector_ann_search::{Tid, Value};
+use vector_ann_search::{Result, Tid, Value};
 
-pub const METHODS: [MethodId; 2] = [MethodId::Ivfpq, MethodId::Hnsw];
+pub const LEARNED: Variant = Variant(MethodId::Ivfpq, Options { is_compact: false, ..COMPACT_LEARNED.1 });
+pub const COMPACT: Variant = Variant(MethodId::Ivfpq, Options { is_compact: true, ..PLAIN });
+/// Its codes are so short that the axes leave something out.
+pub const COMPACT_LEARNED: Variant =
+    Variant(MethodId::Ivfpq, Options { rotation: RotationChoice::Learned, code_bytes: Some(4), ..COMPACT.1 });
+/// Between them they have every kind of page.
+pub const VARIANTS: [Variant; 3] =
+    [Variant(MethodId::Ivfpq, PLAIN), Variant(MethodId::Hnsw, PLAIN), COMPACT_LEARNED];
+const PLAIN: Options = Options {
+    lists: None,
+    code_bytes: None,
+    rotation: RotationChoice::Auto,
+    is_compact: false,
+    m: None,
+    ef_construction: None,
+};
 pub const METRICS: [Metric; 3] = [Metric::L2, Metric::Cosine, Metric::Ip];
 pub const DEFAULT: Option<Effort> = Some(Effort::Recall(0.95));
+
+/// A method with its options.
+#[derive(Clone, Copy, Debug)]
+pub struct Variant(pub MethodId, pub Options);
+
+impl From<MethodId> for Variant {
+    fn from(method: MethodId) -> Variant {
+        Variant(method, PLAIN)
+    }
+}
 
 /// Points near a few-dimensional sheet, in loose clusters, as embeddings are.
 pub fn cloud(seed: u64, count: usize, dimensions: usize) -> Vec<Vec<f32>> {
@@ -73,9 +100,17 @@ impl<F: Fn(Tid) -> bool> Verifier for Heap<'_, F> {
     }
 }
 
+impl Originals for Table {
+    fn read(&self, tids: &[Tid], visit: VisitValue) -> Result<()> {
+        let mut rows = tids.iter().filter_map(|tid| self.rows.get_key_value(tid));
+        rows.try_for_each(|(tid, row)| visit(*tid, Some(&self.form.value(row))))
+    }
+}
+
 impl Table {
-    pub fn new(method: MethodId, metric: Metric, vectors: Vec<Vec<f32>>) -> Table {
-        Table::build(method, metric, vectors, Options::default(), &Job::small())
+    pub fn new(variant: impl Into<Variant>, metric: Metric, vectors: Vec<Vec<f32>>) -> Table {
+        let Variant(method, options) = variant.into();
+        Table::build(method, metric, vectors, options, &Job::small())
     }
 
     pub fn build(
@@ -127,7 +162,36 @@ impl Table {
         self.rows.retain(|tid, _| !doomed(*tid));
         let tally = self.index().delete(&mut |tid| !self.rows.contains_key(&tid), &Job::small()).unwrap();
         assert_eq!(tally.live, self.rows.len());
-        self.index().maintain(&Job::small()).unwrap();
+        self.index().maintain(self, &Job::small()).unwrap();
+    }
+
+    pub fn favour(&self, queries: &[Vec<f32>], share: f64) -> usize {
+        let (index, job) = (self.index(), Job::small());
+        let mut traffic = Traffic::new(index.codec(), &job);
+        queries.iter().for_each(|query| traffic.add(query).unwrap());
+        index.favour(&traffic, share, self, &job).unwrap()
+    }
+
+    /// The rows that have int8 codes.
+    pub fn refined(&self) -> BTreeSet<Tid> {
+        let mut tids = BTreeSet::new();
+        let mut note = |row: vector_ann_search::rows::Row| {
+            tids.extend((!row.code.is_empty()).then_some(row.tid));
+            Ok(())
+        };
+        self.index().for_each_row(&mut note).unwrap();
+        tids
+    }
+
+    /// How many of the table's rows the searches for ten read.
+    pub fn rows_read(&self, queries: &[Vec<f32>]) -> usize {
+        let read = Cell::new(0);
+        let count = |_| {
+            read.update(|read| read + 1);
+            true
+        };
+        queries.iter().for_each(|query| drop(self.search(query, 10, DEFAULT, count)));
+        read.get()
     }
 
     /// Every pointer in the index, in order, as often as it is there.
