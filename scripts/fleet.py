@@ -13,7 +13,7 @@ from scripts.installation import Installation
 HOST, SHARDS = "127.0.0.1", 3
 
 
-def _free_ports(count: int) -> list[int]:
+def free_ports(count: int) -> list[int]:
     with contextlib.ExitStack() as held:
         probes = [held.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
         return [probe.getsockname()[1] for probe in probes]
@@ -28,7 +28,7 @@ class Fleet(ABC):
     def __init__(self, stack: contextlib.ExitStack, settings: Settings) -> None:
         self.servers = [
             Cluster({**settings, **self.settings, "listen_addresses": HOST, "port": port})
-            for port in _free_ports(1 + SHARDS)
+            for port in free_ports(1 + SHARDS)
         ]
         with ThreadPoolExecutor() as threads:
             list(threads.map(stack.enter_context, self.servers))

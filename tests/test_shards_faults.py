@@ -4,6 +4,7 @@ import base64
 import contextlib
 import functools
 import re
+import socket
 import struct
 import threading
 
@@ -11,9 +12,10 @@ import psycopg
 import pytest
 from psycopg import errors
 
-from scripts.fleet import Citus
+from scripts.fleet import HOST, Citus
 from shards import (
     COLUMNS,
+    EXACT,
     JOIN,
     SEARCH,
     Q,
@@ -91,6 +93,45 @@ def test_a_shards_own_timeout_names_it(fleet):
         for query in (SEARCH, JOIN):
             with pytest.raises(errors.QueryCanceled, match=name_of(fleet, 2)):
                 hasty.execute(query)
+
+
+@pytest.mark.parametrize("query", [SEARCH, JOIN], ids=["search", "join"])
+def test_a_shard_that_is_lost_in_mid_query_is_named(fleet, db, query):
+    expected, waiting = rows(db, query), "wait_event_type = 'Lock'"
+
+    def lose_it():
+        wait_for(lambda: any(sessions_of(fleet, db.info.backend_pid, waiting)))
+        ending = f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {waiting}"
+        fleet.run(ending, fleet.shards[:1])
+
+    with stalled(fleet, 0):
+        losing = threading.Thread(target=lose_it)
+        losing.start()
+        with pytest.raises(psycopg.OperationalError, match=name_of(fleet, 0)):
+            db.execute(query)
+        losing.join()
+    assert rows(db, query) == expected
+
+
+def test_a_shard_that_does_not_answer_a_connection_is_named(foreign):
+    with foreign.connect() as db, socket.create_server((HOST, 0)) as silent:
+        for query in (SEARCH, JOIN):
+            db.execute(f"""
+                BEGIN;
+                ALTER SERVER server_1 OPTIONS (SET port '{silent.getsockname()[1]}');
+                SET LOCAL statement_timeout = '500ms'""")
+            with pytest.raises(errors.QueryCanceled, match=name_of(foreign, 1)):
+                db.execute(query)
+            db.rollback()
+
+
+def test_settings_are_not_lost_by_a_late_load(citus):
+    first = "SELECT id FROM @ ORDER BY v <-> (SELECT v FROM queries WHERE id = 5) LIMIT 5"
+    with citus.connect() as db:
+        db.execute(EXACT)
+        with pytest.raises(errors.ObjectNotInPrerequisiteState, match="shared_preload_libraries"):
+            db.execute(first.replace("@", "items"))
+        assert agrees(db, first)
 
 
 def test_a_shard_that_is_down_is_named(fleet, db):
