@@ -11,17 +11,20 @@ from bench.curves import recall
 from bench.datasets import Dataset
 from bench.scratch import chosen_set, print_table
 from scripts.cluster import Connection
-from scripts.fleet import SHARDS, Citus, Fleet, Foreign
+from scripts.fleet import Citus, Fleet, Foreign
 
-SEARCHES, SLOW_SEARCHES, JOINED = 500, 5, 5000
+SEARCHES, SLOW_SEARCHES, JOINED = 500, 20, 5000
 Row = list[object]
 
 
 def measure(db: Connection, data: Dataset, name: str, table: str, is_slow: bool = False) -> Row:
     count, rounds = (SLOW_SEARCHES, 1) if is_slow else (SEARCHES, 3)
-    search = f"SELECT id FROM {table} ORDER BY v {data.operator} $1 LIMIT 10"
+    # A volatile LIMIT or filter leaves the work to postgres_fdw. A search's shards still sort.
+    limit = "10 + (0 * random())::int" if is_slow else "10"
+    search = f"SELECT id FROM {table} ORDER BY v {data.operator} $1 LIMIT {limit}"
     speed, found = run_prepared(db, search, data.queries[:count], rounds)
-    call = f"knn_join('SELECT id, v FROM queries', 'SELECT id, v FROM {table}', 5, '{data.metric}')"
+    targets = f"SELECT id, v FROM {table}{' WHERE random() < 2' if is_slow else ''}"
+    call = f"knn_join('SELECT id, v FROM queries', '{targets}', 5, '{data.metric}')"
     seconds, _ = timed(lambda: value(db, f"SELECT count(*) FROM {call}"), rounds)
     sample = f"""SELECT array_agg(target_id) FROM {call} WHERE query_id < {SEARCHES}
                  GROUP BY query_id ORDER BY query_id"""
@@ -51,11 +54,7 @@ def compare(fleet: Fleet, data: Dataset) -> Iterator[Row]:
         if isinstance(fleet, Foreign):
             db.execute(f"CREATE INDEX ON whole {index_of(data)}")
             yield measure(db, data, "one server", "whole")
-            # With nothing known to be on the shards, postgres_fdw is left to itself.
-            with db.transaction(force_rollback=True):
-                for at in range(SHARDS):
-                    db.execute(f"ALTER SERVER server_{at} OPTIONS (DROP extensions)")
-                yield measure(db, data, "postgres_fdw alone", "items", is_slow=True)
+            yield measure(db, data, "postgres_fdw alone", "items", is_slow=True)
 
 
 def rows(data: Dataset) -> Iterator[Row]:

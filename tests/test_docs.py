@@ -31,7 +31,11 @@ def examples(page):
             yield f"{statement};"
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if p == "README.md" or any(examples(p))])
+# The sharding page needs several servers, which test_shards_docs.py has.
+ON_ONE_SERVER = [page for page in PAGES if page != "docs/sharding.md"]
+
+
+@pytest.mark.parametrize("page", [p for p in ON_ONE_SERVER if p == "README.md" or any(examples(p))])
 def test_a_page_runs_in_psql_and_its_queries_return_rows(cluster, db, page):
     db.execute("DROP EXTENSION vector_ann")
     assert_runs_the_readme(db)

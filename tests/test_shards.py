@@ -134,6 +134,15 @@ def test_a_transaction_sees_its_own_writes(db):
     assert -1 not in column(db, SEARCH)
 
 
+def test_a_search_inside_a_write_has_the_settings(db):
+    db.execute(f"{EXACT}; BEGIN")
+    marking = "UPDATE @ SET title = '' WHERE id IN (SELECT id FROM @ ORDER BY v <-> %s LIMIT 200)"
+    for vector in QUERIES[:4]:
+        assert agrees(
+            db, f"WITH marked AS ({marking} RETURNING id) TABLE marked ORDER BY id", [vector]
+        )
+
+
 def test_row_locks_are_taken(fleet, db):
     # Citus locks rows of one shard only.
     where = "id = 77" if isinstance(fleet, Citus) else "tenant = 99"

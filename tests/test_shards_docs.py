@@ -2,19 +2,14 @@
 
 import contextlib
 import re
-from pathlib import Path
 
 from scripts.cluster import Cluster
 from scripts.fleet import HOST, free_ports
+from scripts.manual import blocks
 from shards import column, wait_for
 
-PAGE = (Path(__file__).parents[1] / "docs/sharding.md").read_text()
-BLOCKS = re.findall(r"```sql\n-- (postgres_fdw|Citus|Either), on (.*?)\n(.*?)```", PAGE, re.DOTALL)
+EXAMPLE = re.compile(r"-- (postgres_fdw|Citus|Either), on (.*?)\n(.*)", re.DOTALL)
 ADDRESS = re.compile(r"'(\w+)\.example'(, (?:SET )?(?:port ')?)5432")
-
-
-def test_every_example_says_where_it_runs():
-    assert len(BLOCKS) == PAGE.count("```sql") > 0
 
 
 def test_the_examples_shard_a_table_and_read_it_from_replicas(fleet):
@@ -30,7 +25,8 @@ def test_the_examples_shard_a_table_and_read_it_from_replicas(fleet):
     results = []
     with contextlib.ExitStack() as stack:
         db = stack.enter_context(coordinator.connect("films"))
-        for engine, place, block in BLOCKS:
+        for example in blocks("docs/sharding.md"):
+            engine, place, block = EXAMPLE.match(example).groups()
             if engine.lower() not in ("either", fleet.engine):
                 continue
             if "replica1" in block:

@@ -16,6 +16,7 @@ from shards import (
     Q,
     agrees,
     column,
+    join,
     joins_alike,
     plan,
     sessions_of,
@@ -32,9 +33,9 @@ def db(foreign):
 
 def test_only_keys_and_distances_travel(foreign, db):
     told = plan(db, SEARCH, "ANALYZE, VERBOSE")
-    assert len(re.findall(r"Shard Search", told)) == 3
-    sent = re.findall(r"Remote SQL: SELECT \(.*?\), (.*?) FROM .* FETCH FIRST 10 ROWS ONLY", told)
-    assert sent == ["shard.id"] * 3
+    assert len(re.findall(r"Shard Search.*actual.* rows=\d\b", told)) == 3
+    sent = re.findall(r"Remote Output: \(\S+ <-> \S+\), items_\d.(.*)", told)
+    assert sent == ["id"] * 3
 
 
 @pytest.mark.parametrize("kind", ["search", "join"])
@@ -155,3 +156,22 @@ def test_a_view_uses_its_owners_mapping(foreign, db):
         for query in (SEARCH, JOIN):
             with pytest.raises(errors.UndefinedObject, match="user mapping not found"):
                 session.execute(query)
+
+
+def test_a_condition_that_could_leak_hidden_rows_stays_here(foreign, db):
+    db.execute("""
+        BEGIN;
+        CREATE ROLE guest;
+        GRANT SELECT ON items, queries TO guest;
+        ALTER TABLE items ENABLE ROW LEVEL SECURITY;
+        CREATE POLICY few ON items USING (id < 9)""")
+    for at in range(3):
+        db.execute(f"""
+            CREATE USER MAPPING FOR guest SERVER server_{at}
+            OPTIONS (user 'postgres', password_required 'false')""")
+    db.execute("SET ROLE guest")
+    for where, is_sent in [("tenant = 1", True), ("substr(title, 7)::int > 0", False)]:
+        search = SEARCH.replace("ORDER", f"WHERE {where} ORDER")
+        call = join(f"SELECT id, v FROM items WHERE {where}").replace("join", "join_explain")
+        assert ("Shard Search" in plan(db, search)) == is_sent
+        assert (column(db, f"SELECT plan FROM {call}") == ["on shards"]) == is_sent

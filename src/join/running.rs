@@ -21,6 +21,14 @@ pub struct Running {
 
 impl Running {
     pub fn start(side: &Select, plan: *mut pg_sys::PlannedStmt) -> Running {
+        Running::start_with(side, plan, null_mut())
+    }
+
+    pub fn start_with(
+        side: &Select,
+        plan: *mut pg_sys::PlannedStmt,
+        parameters: pg_sys::ParamListInfo,
+    ) -> Running {
         // SAFETY: the plan is the side's, and a function's caller has an active snapshot.
         unsafe {
             let (snapshot, nowhere) = (pg_sys::GetActiveSnapshot(), pg_sys::None_Receiver);
@@ -30,7 +38,7 @@ impl Running {
                 snapshot,
                 null_mut(),
                 nowhere,
-                null_mut(),
+                parameters,
                 null_mut(),
                 0,
             );

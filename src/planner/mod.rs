@@ -44,7 +44,10 @@ unsafe extern "C-unwind" fn on_table(
         if !(*rel).indexlist.is_null() && (*entry).tablesample.is_null() && !pg_sys::is_dummy_rel(rel) {
             path::offer(&mut *root, &mut *rel, (*entry).relid);
         }
-        if !(*rel).fdwroutine.is_null() && !(*entry).inh && !pg_sys::is_dummy_rel(rel) {
+        if (*entry).relkind as u8 == pg_sys::RELKIND_FOREIGN_TABLE
+            && !(*entry).inh
+            && !pg_sys::is_dummy_rel(rel)
+        {
             shards::search::offer(&mut *root, &mut *rel, (*entry).relid);
         }
     }

@@ -141,11 +141,11 @@ unsafe fn select_only<const N: usize>(query: &mut Query, columns: [*mut Node; N]
     }
 }
 
-/// A SELECT of every shard's replies to `request`.
+/// A SELECT of every shard's replies to the request `$1`. Citus would quote a constant, for each shard to parse.
 ///
 /// # Safety
 /// `targets` is a SELECT of a key and a vector that [`splits`].
-pub unsafe fn replies_query(targets: *mut Query, request: &[u8]) -> *mut Query {
+pub unsafe fn replies_query(targets: *mut Query) -> *mut Query {
     let function = own_function("shard_targets").expect("it is installed with the join");
     // SAFETY: the caller's promise. The function's last argument is a `vector`.
     unsafe {
@@ -155,9 +155,13 @@ pub unsafe fn replies_query(targets: *mut Query, request: &[u8]) -> *mut Query {
         pg_sys::getTypeInputInfo(vector, &mut input, &mut parameter);
         // Parsing this constant loads the library on the shard, in time for `on_query`.
         let loader = pg_sys::OidInputFunctionCall(input, c"[0]".as_ptr().cast_mut(), parameter, -1);
-        let query = copy(targets);
+        let (query, request) = (copy(targets), new_node::<pg_sys::Param>());
+        (request.paramkind, request.paramid) = (pg_sys::ParamKind::PARAM_EXTERN, 1);
+        (request.paramtype, request.paramtypmod, request.location) = (pg_sys::TEXTOID, -1, -1);
+        request.paramcollid = pg_sys::DEFAULT_COLLATION_OID;
         let columns = items::<TargetEntry>((*query).targetList).take(2).map(|column| (*column).expr.cast());
-        let call = call_of(function, columns.chain([text_constant(request), constant(vector, Some(loader))]));
+        let call =
+            call_of(function, columns.chain([(&raw mut *request).cast(), constant(vector, Some(loader))]));
         select_only(&mut *query, [call]);
         query
     }
@@ -173,7 +177,7 @@ unsafe fn as_one_call(query: *mut Query) -> Option<*mut Query> {
         let [key, vector, request, _] = items::<Node>(call.args).collect::<Vec<_>>()[..] else { return None };
         if exported_name(call.funcid)? != "shard_targets"
             || (*query).commandType != pg_sys::CmdType::CMD_SELECT
-            || downcast::<pg_sys::Const>(request).is_none()
+            || !matches!((*request).type_, pg_sys::NodeTag::T_Const | pg_sys::NodeTag::T_Param)
             || !splits(&Query { hasTargetSRFs: false, ..*query })
             || reads_shards(query)
         {

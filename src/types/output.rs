@@ -65,11 +65,16 @@ impl Output {
         let bytes = unsafe { slice::from_raw_parts_mut(self.start.add(self.body_at), self.body_len) };
         <[T]>::mut_from_bytes(bytes).unwrap_or_else(|_| panic!("a body holds whole, aligned elements"))
     }
+
+    #[inline]
+    pub fn finish(self) -> Datum {
+        self.start.into()
+    }
 }
 
 impl Returned for Output {
     #[inline]
     fn into_datum(self, _: Call) -> Datum {
-        self.start.into()
+        self.finish()
     }
 }

@@ -114,6 +114,8 @@ impl Shard {
                     self.step();
                 },
             );
+            // The parameters have been sent, so their text need not stay until the shard answers.
+            pg_sys::MemoryContextReset((*(*(*self.request).requestee).ps_ExprContext).ecxt_per_tuple_memory);
             self
         }
     }

@@ -28,6 +28,7 @@ pub(super) unsafe fn is_sent_as_value(node: *mut Node) -> bool {
         !matches!((*node).type_, NodeTag::T_List | NodeTag::T_CaseWhen | NodeTag::T_Const)
             && is_same_for_every_row(node)
             && !pg_sys::contain_subplans(node)
+            && !pg_sys::contain_window_function(node)
     }
 }
 

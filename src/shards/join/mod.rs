@@ -11,9 +11,9 @@ use crate::join::keys::Keys;
 use crate::join::partitions::with_share_of_time;
 use crate::join::running::Running;
 use crate::join::select::Select;
-use crate::nodes::{in_context, items, list_of};
+use crate::nodes::{contains, downcast, in_context, items, list_of};
 use merge::Merge;
-use pgrx::pg_sys::{self, Node, Oid, ScanState};
+use pgrx::pg_sys::{self, Datum, Node, Oid, ScanState};
 use std::ops::Range;
 use std::time::Instant;
 use vector_ann_search::index::Found;
@@ -39,7 +39,7 @@ pub struct Shards<'a> {
 impl ForeignTable {
     /// # Safety
     /// `scan` is a foreign scan of one table that has begun, and returns a key and a vector.
-    unsafe fn of(scan: &ScanState) -> Option<ForeignTable> {
+    unsafe fn of(scan: &ScanState, has_policies: bool) -> Option<ForeignTable> {
         // SAFETY: the caller's promise. postgres_fdw keeps the conditions that it sends, to test rows again.
         unsafe {
             let (plan, oid) =
@@ -52,6 +52,10 @@ impl ForeignTable {
             let user = (*pg_sys::rt_fetch(plan.scan.scanrelid, (*scan.ps.state).es_range_table)).checkAsUser;
             #[cfg(not(feature = "pg15"))]
             let user = plan.checkAsUser;
+            // The shard may test conditions in any order, and a user's own could tell of a row that a policy hides.
+            if has_policies && pg_sys::contain_leaked_vars(condition) {
+                return None;
+            }
             Shippable::of(oid)?
                 .allows(list_of(columns.iter().copied().chain([condition])).cast())
                 .then(|| ForeignTable { oid, user, targets: foreign::select(scan, &columns, condition) })
@@ -59,12 +63,16 @@ impl ForeignTable {
     }
 
     /// # Safety
-    /// `request` is a constant of type `text`.
-    unsafe fn question(&self, request: *mut Node) -> Question {
+    /// `request` is a `text`.
+    unsafe fn question(&self, request: Datum) -> Question {
         let function = qualified_name(own_function("shard_join").expect("it is installed with the join"));
         // SAFETY: the function takes two texts, and returns `bytea`.
-        let reply = unsafe {
-            pg_sys::makeTargetEntry(constant(pg_sys::BYTEAOID, None).cast(), 1, std::ptr::null_mut(), false)
+        let (request, reply) = unsafe {
+            let reply = constant(pg_sys::BYTEAOID, None).cast();
+            (
+                constant(pg_sys::TEXTOID, Some(request)),
+                pg_sys::makeTargetEntry(reply, 1, std::ptr::null_mut(), false),
+            )
         };
         Question {
             table: self.oid,
@@ -86,7 +94,11 @@ impl<'a> Shards<'a> {
     pub unsafe fn find(side: &'a Select<'a>, scans: &[&mut ScanState]) -> Option<Shards<'a>> {
         // SAFETY: the caller's promise.
         unsafe {
-            let foreign: Vec<_> = scans.iter().map(|scan| ForeignTable::of(scan)).collect::<Option<_>>()?;
+            let has_policies = contains(side.query.cast(), &|node| {
+                downcast::<pg_sys::RangeTblEntry>(node).is_some_and(|entry| !entry.securityQuals.is_null())
+            });
+            let foreign: Vec<_> =
+                scans.iter().map(|scan| ForeignTable::of(scan, has_policies)).collect::<Option<_>>()?;
             let has_shards =
                 !foreign.is_empty() || citus::splits(&*side.query) && citus::reads_shards(side.query);
             // A key comes back as text, which an anonymous row cannot be read from.
@@ -108,16 +120,14 @@ impl<'a> Shards<'a> {
         let parts = parts(queries);
         for (part, left) in parts.iter().zip((1..=parts.len()).rev()) {
             let asked = with_share_of_time(settings, 1.0 / (left * self.turns()) as f64);
-            let request =
-                wire::write_request(&asked, queries.layout(), part.clone().map(|at| queries.get(at as u32)));
             let start = Instant::now();
             // SAFETY: `memory` outlasts the round, and each engine's rows are replies.
             with_memory(|memory| unsafe {
-                let round = (!self.foreign.is_empty()).then(|| {
-                    let _context = in_context(memory);
-                    let request = text_constant(request.as_bytes());
-                    Round::start(self.foreign.iter().map(|table| table.question(request)))
-                });
+                let sending = in_context(memory);
+                let request = wire::write_request(&asked, queries, part.clone());
+                let questions = self.foreign.iter().map(|table| table.question(request));
+                let round = (!self.foreign.is_empty()).then(|| Round::start(questions));
+                drop(sending);
                 report.spent("send queries", start);
                 if let Some(local) = local.take() {
                     answers = local(report);
@@ -127,7 +137,7 @@ impl<'a> Shards<'a> {
                 let mut merge = Merge { answers, k: settings.k, keys, key_type, report };
                 match round {
                     Some(round) => round.finish(|_, row| merge.add(row)),
-                    None => naming_workers(|| self.ask_citus(request.as_bytes(), &mut merge)),
+                    None => naming_workers(|| self.ask_citus(request, &mut merge)),
                 }
                 report.spent("wait for shards", start);
             });
@@ -148,11 +158,17 @@ impl<'a> Shards<'a> {
         servers.chunk_by(|a, b| a == b).map(<[_]>::len).max().unwrap_or(1)
     }
 
-    fn ask_citus(&self, request: &[u8], merge: &mut Merge) {
-        // SAFETY: `find` has seen that the side splits, and the query's rows are replies.
+    /// # Safety
+    /// `request` is a `text`.
+    unsafe fn ask_citus(&self, request: Datum, merge: &mut Merge) {
+        // SAFETY: `find` has seen that the side splits. The query has one parameter, and its rows are replies.
         unsafe {
-            let plan = self.side.plan_query(citus::replies_query(self.side.query, request), false);
-            let mut replies = Running::start(self.side, plan);
+            let parameters = pg_sys::makeParamList(1);
+            (*parameters).params.as_mut_slice(1)[0] =
+                pg_sys::ParamExternData { value: request, isnull: false, pflags: 0, ptype: pg_sys::TEXTOID };
+            let query = citus::replies_query(self.side.query);
+            let plan = pg_sys::pg_plan_query(query, self.side.text.as_ptr(), 0, parameters);
+            let mut replies = Running::start_with(self.side, plan, parameters);
             while let Some(row) = replies.next() {
                 merge.add(row);
             }

@@ -1,11 +1,16 @@
 //! What travels for a join: a batch of queries out, and their answers back. Either is checked when it is read.
 
 use crate::types::MAX_EXPANDED;
+use crate::types::output::Output;
 use base64::Engine;
 use base64::engine::{Simd, general_purpose::PAD};
+use base64::write::EncoderWriter;
+use pgrx::pg_sys::Datum;
+use std::io::Write;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 use vector_ann_search::codec::Metric;
-use vector_ann_search::join::{Codes, JoinMethod, Layout, Settings};
+use vector_ann_search::join::{Codes, JoinMethod, Layout, Queries, Settings};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const VERSION: u32 = 1;
@@ -40,11 +45,8 @@ struct Head {
     max_distance: f64,
 }
 
-pub fn write_request<'a>(
-    settings: &Settings,
-    layout: Layout,
-    queries: impl Iterator<Item = &'a [f32]>,
-) -> String {
+/// A `text` in the current memory context.
+pub fn write_request(settings: &Settings, queries: &Queries, part: Range<usize>) -> Datum {
     fn place<T: PartialEq>(all: &[T], one: T) -> u8 {
         all.iter().position(|each| *each == one).expect("every choice is listed") as u8
     }
@@ -52,8 +54,12 @@ pub fn write_request<'a>(
         *settings;
     let seconds = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).as_secs_f32());
     let [alpha, pvf, seconds] = [alpha, pvf, seconds].map(|value| value.unwrap_or(f32::NAN));
-    let choices =
-        [place(&LAYOUTS, layout), place(&METRICS, metric), place(&METHODS, method), place(&CODES, codes)];
+    let choices = [
+        place(&LAYOUTS, queries.layout()),
+        place(&METRICS, metric),
+        place(&METHODS, method),
+        place(&CODES, codes),
+    ];
     let head = Head {
         version: VERSION,
         choices,
@@ -65,12 +71,20 @@ pub fn write_request<'a>(
         seconds,
         max_distance,
     };
-    let mut message = head.as_bytes().to_vec();
+    let queries = part.map(|at| queries.get(at as u32));
+    let len = size_of::<Head>() + queries.clone().map(|query| 4 + size_of_val(query)).sum::<usize>();
+    // It is encoded in place: fresh memory for a copy would cost more than the encoding.
+    let (mut text, engine) = (Output::varlena([0u8; 0], len.div_ceil(3) * 4), Simd::standard(PAD));
+    let mut encoder = EncoderWriter::new(text.body::<u8>(), &engine);
+    let mut write = |bytes: &[u8]| encoder.write_all(bytes).expect("the text has room");
+    write(head.as_bytes());
     for query in queries {
-        message.extend_from_slice((query.len() as u32).as_bytes());
-        message.extend_from_slice(query.as_bytes());
+        write((query.len() as u32).as_bytes());
+        write(query.as_bytes());
     }
-    Simd::standard(PAD).encode(message)
+    // That writes the last bytes.
+    drop(encoder);
+    text.finish()
 }
 
 pub struct Request {

@@ -2,9 +2,9 @@
 
 use super::{CONDITION, KEY, ROWS_NEEDED, Spec};
 use crate::custom_scan::{Callbacks, Lines, Methods, Node, unpack};
-use crate::nodes::{downcast, in_context, items};
+use crate::nodes::{downcast, in_context, items, list_of};
 use crate::shards::foreign::{self, Question, Round};
-use crate::shards::{c_string, parts_of, settings};
+use crate::shards::{parts_of, settings};
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, CustomScan, CustomScanState, TupleTableSlot};
 use std::cell::RefCell;
@@ -32,8 +32,6 @@ struct State {
     rows: *mut pg_sys::Tuplestorestate,
     /// Reads `rows`.
     slot: *mut TupleTableSlot,
-    /// What the shard was asked last.
-    sql: Vec<u8>,
 }
 
 impl Drop for State {
@@ -65,22 +63,28 @@ unsafe extern "C-unwind" fn begin(node: *mut CustomScanState, executor: *mut pg_
         let family = (executor, plan.scan.scanrelid as i32 + spec.to_parent);
         let rows = pg_sys::tuplestore_begin_heap(false, false, pg_sys::work_mem);
         let slot = pg_sys::ExecInitExtraTupleSlot(executor, row, &raw const pg_sys::TTSOpsMinimalTuple);
-        Node::begin(node, State { spec, family, is_asked: false, rows, slot, sql: Vec::new() });
+        Node::begin(node, State { spec, family, is_asked: false, rows, slot });
         if !spec.may_be_skipped {
             NODES.with_borrow_mut(|nodes| nodes.push((family, node)));
         }
     }
 }
 
+/// The numbers of the row's entries that the shard must return, and their expressions. The key comes first.
+unsafe fn fetched(plan: &CustomScan) -> (Vec<i32>, Vec<*mut pg_sys::Node>) {
+    // SAFETY: the plan's output reads entries of its row by their numbers.
+    unsafe {
+        let read = parts_of::<pg_sys::Var>(plan.scan.plan.targetlist.cast()).into_iter();
+        let places: BTreeSet<_> = read.map(|var| (*var).varattno as usize - 1).chain([KEY]).collect();
+        places.into_iter().map(|at| (at as i32 + 1, entry(plan, at))).unzip()
+    }
+}
+
 unsafe fn question(node: *mut CustomScanState) -> Question {
-    // SAFETY: the node has begun, and its output reads entries of its row by their numbers.
+    // SAFETY: the node has begun.
     unsafe {
         let (scan, plan, spec) = (&(*node).ss, plan_of(node), Node::<State>::state(node).spec);
-        let read = parts_of::<pg_sys::Var>(plan.scan.plan.targetlist.cast())
-            .into_iter()
-            .map(|var| (*var).varattno.into());
-        let returned: Vec<i32> = read.chain([KEY as i32 + 1]).collect::<BTreeSet<_>>().into_iter().collect();
-        let outputs: Vec<_> = returned.iter().map(|number| entry(plan, *number as usize - 1)).collect();
+        let (returned, outputs) = fetched(plan);
         let needed = downcast::<pg_sys::Const>(foreign::value_of(scan, entry(plan, ROWS_NEEDED)));
         let order = format!(
             " ORDER BY 1 {} NULLS {} FETCH FIRST {} ROWS {}",
@@ -117,10 +121,7 @@ unsafe fn ask(node: *mut CustomScanState) {
             [node].into_iter().chain(siblings).filter(|each| !state(*each).is_asked).collect();
         let _context = in_context(context);
         let questions: Vec<_> = nodes.iter().map(|each| question(*each)).collect();
-        for (each, question) in nodes.iter().zip(&questions) {
-            pg_sys::tuplestore_clear(state(*each).rows);
-            state(*each).sql.clone_from(&question.sql);
-        }
+        nodes.iter().for_each(|each| pg_sys::tuplestore_clear(state(*each).rows));
         Round::start(questions).finish(|at, row| pg_sys::tuplestore_puttupleslot(state(nodes[at]).rows, row));
         nodes.into_iter().for_each(|each| state(each).is_asked = true);
     }
@@ -168,7 +169,7 @@ unsafe extern "C-unwind" fn explain(
 ) {
     // SAFETY: the node has begun; PostgreSQL copies the texts.
     unsafe {
-        let (plan, sql) = (plan_of(node), &Node::<State>::state(node).sql);
+        let plan = plan_of(node);
         let table = pg_sys::GetForeignTable((*(*node).ss.ss_currentRelation).rd_id);
         pg_sys::ExplainPropertyText(
             c"Server".as_ptr(),
@@ -180,8 +181,9 @@ unsafe extern "C-unwind" fn explain(
         if downcast::<pg_sys::Const>(entry(plan, CONDITION)).is_none() {
             lines.expression("Remote Filter", entry(plan, CONDITION));
         }
-        if (*out).verbose && !sql.is_empty() {
-            pg_sys::ExplainPropertyText(c"Remote SQL".as_ptr(), c_string(&sql[..]).as_ptr(), out);
+        // The SQL itself is not shown: its values may come from tables that only a view's owner can read.
+        if (*out).verbose {
+            lines.expression("Remote Output", list_of(fetched(plan).1).cast());
         }
     }
 }

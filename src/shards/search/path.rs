@@ -28,7 +28,12 @@ pub unsafe fn offer(root: &mut PlannerInfo, rel: &mut RelOptInfo, table: Oid) ->
         let (rows, columns) =
             (shape::rows_needed(root), parts_of::<pg_sys::Var>((*rel.reltarget).exprs.cast()));
         let named = columns.iter().filter(|column| (***column).varattno != 0).map(|column| column.cast());
-        if !shippable.allows(list_of(named.chain([key, rows, condition])).cast()) {
+        // The shard may test conditions in any order, and a user's own could tell of a row that a policy hides.
+        let may_go_first =
+            |condition| pg_sys::restriction_is_securely_promotable(condition, &raw const *rel as *mut _);
+        if !items(rel.baserestrictinfo).all(may_go_first)
+            || !shippable.allows(list_of(named.chain([key, rows, condition])).cast())
+        {
             return None;
         }
         let parents = rel.top_parent_relids;
