@@ -19,7 +19,7 @@ macro_rules! tagged {
 tagged! {
     BitmapHeapPath T_BitmapHeapPath, CoerceToDomainValue T_CoerceToDomainValue, Const T_Const,
     CustomPath T_CustomPath, CustomScan T_CustomScan, ForeignScan T_ForeignScan, ForeignScanState T_ForeignScanState,
-    RowExpr T_RowExpr,
+    SupportRequestSimplify T_SupportRequestSimplify, RowExpr T_RowExpr,
     FuncExpr T_FuncExpr, IndexAmRoutine T_IndexAmRoutine,
     IndexPath T_IndexPath, LimitPath T_LimitPath, LockRowsPath T_LockRowsPath, MinMaxExpr T_MinMaxExpr,
     NullTest T_NullTest, OpExpr T_OpExpr,

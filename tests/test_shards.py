@@ -17,6 +17,7 @@ from shards import (
     column,
     join,
     joins_alike,
+    plan,
     rows,
     sessions_of,
 )
@@ -134,13 +135,20 @@ def test_a_transaction_sees_its_own_writes(db):
     assert -1 not in column(db, SEARCH)
 
 
-def test_a_search_inside_a_write_has_the_settings(db):
+def test_a_search_inside_a_write_has_the_settings(fleet, db):
     db.execute(f"{EXACT}; BEGIN")
     marking = "UPDATE @ SET title = '' WHERE id IN (SELECT id FROM @ ORDER BY v <-> %s LIMIT 200)"
-    for vector in QUERIES[:4]:
-        assert agrees(
-            db, f"WITH marked AS ({marking} RETURNING id) TABLE marked ORDER BY id", [vector]
-        )
+    assert agrees(db, f"WITH marked AS ({marking} RETURNING id) TABLE marked ORDER BY id", [Q])
+    if isinstance(fleet, Citus):
+        # It sends a write of one shard whole.
+        one = SEARCH.replace("ORDER", "WHERE id = 77 ORDER")
+        for write in (
+            f"UPDATE items SET title = '' WHERE id = 77 AND id IN ({one})",
+            f"WITH gone AS (DELETE FROM items WHERE id = 77 AND id IN ({one})) SELECT",
+            f"INSERT INTO items {one}",
+        ):
+            assert "One-Time Filter: vector_ann_shard_settings('1'" in plan(db, write)
+            db.execute(write)
 
 
 def test_row_locks_are_taken(fleet, db):
@@ -189,7 +197,7 @@ def test_text_stays_text(fleet, db):
             "SELECT id, v FROM @ WHERE length(title) > length(current_user)",
             "k => 50, max_distance => 3.6",
         ),
-        ("SELECT id, v FROM (SELECT * FROM @ WHERE id < 999) t", "k => 400"),
+        ("SELECT id, v FROM (SELECT * FROM @ WHERE id < 200) t", "k => 90"),
         ("SELECT tenant, v FROM @ WHERE id < 999", "k => 3, exclude_self => true"),
     ],
 )

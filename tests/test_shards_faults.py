@@ -170,6 +170,6 @@ def test_a_shard_refuses_a_request_that_is_not_ours(fleet, db):
         with pytest.raises(errors.ProtocolViolation):
             ask(**bad)
     with pytest.raises(errors.InvalidParameterValue):
-        db.execute("SELECT vector_ann_shard_settings(0.9, 4, 0, 0, 0)")
-    db.execute("SELECT vector_ann_shard_settings(0.5, 0, 0, 0, 0)")
+        db.execute("SELECT vector_ann_shard_settings(0.9, 4, 0, 0, 0, true)")
+    db.execute("SELECT vector_ann_shard_settings(0.5, 0, 0, 0, 0, true)")
     assert column(db, "SHOW vector_ann.target_recall") == ["0.95"]

@@ -87,15 +87,28 @@ unsafe extern "C-unwind" fn prepare(query: *mut Query) -> *mut Query {
     }
     // SAFETY: a planner may change its query.
     unsafe {
+        let writes = (*query).commandType != pg_sys::CmdType::CMD_SELECT || (*query).hasModifyingCTE;
         contains(query.cast(), &|node| {
             if let Some(search) = downcast::<Query>(node).filter(|level| is_search(level))
-                && let Some(settings) = settings::as_expression()
+                && let Some(settings) = settings::as_expression(tie_to_rows(search).filter(|_| writes))
             {
                 (*search.jointree).quals = pg_sys::make_and_qual((*search.jointree).quals, settings);
             }
             false
         });
         as_one_call(query).unwrap_or(query)
+    }
+}
+
+/// In a write, Citus works out on the coordinator each call that mentions no column. This mentions one.
+unsafe fn tie_to_rows(search: &Query) -> Option<*mut Node> {
+    // SAFETY: without grouping, a query's WHERE can read what its columns do.
+    unsafe {
+        let mut columns = items::<pg_sys::Var>(pg_sys::pull_vars_of_level(search.targetList.cast(), 0));
+        let column = copy(columns.next().filter(|_| search.groupClause.is_null())?);
+        let test = new_node::<pg_sys::NullTest>();
+        ((*column).varlevelsup, test.arg, test.location) = (0, column.cast(), -1);
+        Some((&raw mut *test).cast())
     }
 }
 

@@ -2,13 +2,14 @@
 
 use super::{call_of, constant, own_function, qualified_name};
 use crate::fmgr::Call;
-use crate::nodes::{Changed, in_context, owned_by_context};
+use crate::nodes::{Changed, downcast, in_context, items, owned_by_context};
 use crate::settings::{
     FILTER_STRATEGY, FilterStrategy, HNSW_EF_SEARCH, IVFFLAT_PROBES, IVFPQ_PROBES, MAX_EF_SEARCH,
     TARGET_RECALL,
 };
 use pgrx::pg_sys::{self, Node};
 use std::ffi::c_void;
+use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use vector_ann_search::ivfpq::MAX_LISTS;
 
@@ -41,18 +42,22 @@ pub fn current() -> (f64, [i32; 4]) {
 pub fn as_text() -> Vec<u8> {
     let (recall, [a, b, c, d]) = current();
     let function = own_function("shard_settings").expect("a search was planned, so the extension exists");
-    [qualified_name(function), format!("({recall}, {a}, {b}, {c}, {d})").into()].concat()
+    [qualified_name(function), format!("({recall}, {a}, {b}, {c}, {d}, true)").into()].concat()
 }
 
 /// The condition, for a plan. The plan is made again once a setting has changed.
-pub fn as_expression() -> Option<*mut Node> {
+///
+/// # Safety
+/// `tie` is a boolean expression. It is never worked out: the shard's planner drops it.
+pub unsafe fn as_expression(tie: Option<*mut Node>) -> Option<*mut Node> {
     let ((recall, others), function) = (current(), own_function("shard_settings")?);
     ARE_PLANNED.store(true, Relaxed);
-    // SAFETY: the function takes a float and four integers.
+    // SAFETY: the function takes a float, four integers and a boolean.
     unsafe {
         let recall = constant(pg_sys::FLOAT8OID, Some(recall.to_bits().into()));
         let others = others.map(|value| constant(pg_sys::INT4OID, Some(value.into())));
-        Some(call_of(function, [recall].into_iter().chain(others)))
+        let tie = tie.unwrap_or_else(|| pg_sys::makeBoolConst(true, false));
+        Some(call_of(function, [recall].into_iter().chain(others).chain([tie])))
     }
 }
 
@@ -65,6 +70,17 @@ pub unsafe extern "C-unwind" fn on_change<T>(_value: T, _extra: *mut c_void) {
 }
 
 sql_functions! {
+    /// Drops the tie, so that the condition is tested once. Citus simplifies without a planner, and so keeps it.
+    fn shard_settings_support(request: *mut Node) -> *mut Node {
+        // SAFETY: the planner passes a request, whose call has the function's six arguments.
+        unsafe {
+            downcast::<pg_sys::SupportRequestSimplify>(request).filter(|request| !request.root.is_null()).map_or(null_mut(), |request| {
+                let values = items((*request.fcall).args).take(5);
+                call_of((*request.fcall).funcid, values.chain([pg_sys::makeBoolConst(true, false)]))
+            })
+        }
+    }
+
     fn shard_settings(recall: f64, strategy: i32, ivfpq: i32, ivfflat: i32, hnsw: i32, call: Call) -> bool {
         let given = integers().into_iter().zip([strategy, ivfpq, ivfflat, hnsw]);
         if !(0.01..=1.0).contains(&recall) || given.clone().any(|((_, most), value)| !(0..=most).contains(&value)) {
