@@ -137,7 +137,8 @@ def test_a_transaction_sees_its_own_writes(db):
 
 def test_a_search_inside_a_write_has_the_settings(fleet, db):
     db.execute(f"{EXACT}; BEGIN")
-    marking = "UPDATE @ SET title = '' WHERE id IN (SELECT id FROM @ ORDER BY v <-> %s LIMIT 200)"
+    nearest = "ARRAY(SELECT id FROM @ ORDER BY v <-> %s LIMIT 20)"
+    marking = f"UPDATE @ SET title = '' WHERE id = ANY ({nearest})"
     assert agrees(db, f"WITH marked AS ({marking} RETURNING id) TABLE marked ORDER BY id", [Q])
     if isinstance(fleet, Citus):
         # It sends a write of one shard whole.
@@ -240,6 +241,12 @@ def test_sharded_queries_in_batches_and_a_graph(db):
     first = "SELECT * FROM (SELECT id, v FROM @ WHERE id > 9 ORDER BY id LIMIT 20) t WHERE id > 12"
     call = join("SELECT id, v FROM @", "k => 2, recall => 1", first)
     assert agrees(db, f"SELECT j.*, title FROM {call} j JOIN @ ON id = target_id ORDER BY 1, 4")
+
+
+def test_a_batch_that_is_too_large_for_one_request(db):
+    wide = "SELECT id, v || array_fill(0, '{3976}')::vector FROM "
+    call = join(wide + "@ WHERE id < 60", "k => 2, recall => 1", wide + "plain WHERE id < 600")
+    assert len(agrees(db, f"SELECT * FROM {call} ORDER BY 1, 4")) == 2 * 598
 
 
 def test_bits_and_sparse_vectors(fleet, db):
