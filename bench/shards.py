@@ -54,7 +54,7 @@ def compare(fleet: Fleet, data: Dataset) -> Iterator[Row]:
         if isinstance(fleet, Foreign):
             db.execute(f"CREATE INDEX ON whole {index_of(data)}")
             yield measure(db, data, "one server", "whole")
-            yield measure(db, data, "postgres_fdw alone", "items", is_slow=True)
+            yield measure(db, data, "postgres_fdw's ordinary plan", "items", is_slow=True)
 
 
 def rows(data: Dataset) -> Iterator[Row]:
