@@ -11,7 +11,7 @@ import numpy as np
 
 from bench.sources import SOURCES, Array, unit
 
-QUERIES, LEAST_ROWS, MOST_ROWS = 10_000, 2000, 1_000_000
+QUERIES, LEAST_ROWS, MOST_ROWS = 10_000, 1000, 1_000_000
 TAGS = 1000  # a row's tag is its id modulo this, so `tag < 10` keeps a random 1%
 
 
@@ -47,7 +47,9 @@ class Dataset:
         base = self.scaled(self.base[ids])
         offset = 0 if self.metric == "ip" else 0.5 * np.einsum("ij,ij->i", base, base)
         batches = np.array_split(self.scaled(self.queries[:queries]), 25)
-        nearest = [np.argpartition(offset - batch @ base.T, k)[:, :k].copy() for batch in batches]
+        nearest = [
+            np.argpartition(offset - batch @ base.T, k - 1)[:, :k].copy() for batch in batches
+        ]
         return np.asarray(ids[np.concatenate(nearest)])
 
 
