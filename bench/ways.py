@@ -2,6 +2,8 @@
 
 import argparse
 import contextlib
+import itertools
+import os
 from collections.abc import Callable, Iterator
 
 from pgvector.psycopg import register_vector
@@ -70,11 +72,13 @@ class Ways:
                 return
 
     def prepared(self, statement: str, count: int = QUERIES) -> float:
-        return run_prepared(self.db, statement, self.queries[:count], rounds=3)[0]
+        with on_one_core(self.db):
+            return run_prepared(self.db, statement, self.queries[:count], rounds=3)[0]
 
     def literally(self, source: str = "items", columns: str = "id") -> float:
         texts = [self.search(f"'{literal(q)}'", source, 10, columns).encode() for q in self.queries]
-        return rate(QUERIES, lambda: [self.db.pgconn.exec_(text) for text in texts])
+        with on_one_core(self.db):
+            return rate(QUERIES, lambda: [self.db.pgconn.exec_(text) for text in texts])
 
     def on_new_connections(self) -> float:
         def visit(query: str) -> object:
@@ -85,14 +89,16 @@ class Ways:
         return rate(len(texts), lambda: [visit(text) for text in texts])
 
     def through_psycopg(self) -> float:
-        with self.connect() as db:
+        with self.connect() as db, on_one_core(db):
             db.prepare_threshold = 5
             register_vector(db)
             search = self.search("%s")
             return rate(QUERIES, lambda: [db.execute(search, [q]).fetchall() for q in self.queries])
 
     def statement(self, text: str, count: int = 1) -> float:
-        return rate(count, lambda: self.db.execute(text))
+        # Only a batch of many queries starts threads.
+        with on_one_core(self.db) if count < QUERIES else contextlib.nullcontext():
+            return rate(count, lambda: self.db.execute(text))
 
     def searches(self) -> Iterator[tuple[str, float]]:
         self.tune()
@@ -103,7 +109,7 @@ class Ways:
         yield "a new connection each", self.on_new_connections()
         like_a_row = self.search("(SELECT v FROM items WHERE id = 7)")
         yield "like a stored row", self.statement(like_a_row)
-        for count in (1, 10, QUERIES):
+        for count in (QUERIES, 10, 1):
             lateral = f"SELECT count(*) FROM queries q, LATERAL ({self.search('q.v')}) t"
             yield f"LATERAL of {count}", self.statement(f"{lateral} WHERE q.id < {count}", count)
         for k in (1, 100):
@@ -137,9 +143,20 @@ class Ways:
             yield "COPY", WRITES / timed(copy)[0]
             yield "UPDATE of the key", WRITES / timed(lambda: self.db.execute(update))[0]
 
-    def figures(self) -> list[Figure]:
-        ways = [*self.searches(), *self.writes()]
-        return [Figure(name, speed, rate=True) for name, speed in ways]
+    def figures(self) -> Iterator[Figure]:
+        for name, speed in itertools.chain(self.searches(), self.writes()):
+            yield Figure(name, speed, rate=True)
+
+
+@contextlib.contextmanager
+def on_one_core(db: Connection) -> Iterator[None]:
+    """Waking another core takes as long as a short search, and whether one is woken is chance."""
+    processes, cores = (0, db.info.backend_pid), os.sched_getaffinity(0)
+    for process in processes:
+        os.sched_setaffinity(process, {min(cores)})
+    yield
+    for process in processes:
+        os.sched_setaffinity(process, cores)
 
 
 def rate(count: int, run: Callable[[], object]) -> float:
@@ -152,7 +169,7 @@ def main() -> None:
     add = parser.add_argument
     add("sets", nargs="*", type=set_argument, default=sizes, metavar="SET[:ROWS]")
     add("--simd", choices=("auto", "avx2"), default="auto")
-    add("--ours", metavar="DSN", help="a database with vector_ann, which keeps the tables")
+    add("--ours", metavar="DSN", help="a local database with vector_ann; it keeps the tables")
     add("--pgvector", metavar="DSN", help="the same for pgvector")
     options = parser.parse_args()
     with contextlib.ExitStack() as stack:
@@ -165,7 +182,9 @@ def main() -> None:
         for name, rows in options.sets:
             data = open_dataset(name).first(rows)
             dsns = dict.fromkeys(OURS, ours) | {"pgvector": pgvector}
-            results = {e: Ways(e, dsn, data, options.simd).figures() for e, dsn in dsns.items()}
+            runs = [Ways(e, dsn, data, options.simd).figures() for e, dsn in dsns.items()]
+            # The engines take turns, so that the machine's drift is the same for all.
+            results = dict(zip(dsns, zip(*zip(*runs, strict=True), strict=True), strict=True))
             print(f"\n## {name}: {len(data.base):,} rows, searches or rows a second\n")
             print(table(results, OURS), flush=True)
 

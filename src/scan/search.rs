@@ -11,11 +11,15 @@ use super::checker::{Checker, most_rows};
 use super::rows::Rows;
 use super::sorter::Sorter;
 use crate::custom_scan::Hit;
+use crate::planner::Prices;
 use crate::settings::{FILTER_STRATEGY, FilterStrategy};
 use pgrx::pg_sys;
 use vector_ann_search::codec::Uncoded;
 use vector_ann_search::index::{Bag, BagRows, Found, Halt, Index, Ranker, Request};
 use vector_ann_search::{Result, Tid, Value};
+
+/// A table that takes less than this to read is read on an estimate alone: a wrong one costs little.
+const SMALL_NANOS: f64 = 150_000.0;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Strategy {
@@ -88,9 +92,11 @@ impl Search {
         let by_index = prices.search(k, prices.passing_rows, false);
         // A LIMIT that takes much of the table is better served by reading it.
         let is_most = prices.search(k, prices.table_rows, false) > 2.0 * prices.exact_by_table() + 1e6;
+        let at_worst = Prices { passing_rows: prices.table_rows, ..prices }.exact_by_table();
+        let is_small = prices.exact_by_table() < by_index && at_worst < SMALL_NANOS;
         let has_bitmap = !sources.bitmap.is_null();
         let skips_checking = match search.forced {
-            FilterStrategy::Auto => is_most || has_bitmap && prices.with_bitmap(k) < by_index,
+            FilterStrategy::Auto => is_most || is_small || has_bitmap && prices.with_bitmap(k) < by_index,
             FilterStrategy::Index => false,
             FilterStrategy::Bitmap => has_bitmap,
             FilterStrategy::Exact => true,

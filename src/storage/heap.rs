@@ -4,6 +4,7 @@
 //! asking for pages and rows ahead of time, since waiting for memory is most of what those scans do.
 
 use super::pins::Pins;
+use super::unguarded;
 use pgrx::itemptr::{item_pointer_get_both, item_pointer_set_all};
 use pgrx::pg_sys::{self, ItemIdData, ItemPointerData};
 use std::ptr::null_mut;
@@ -74,29 +75,39 @@ impl Heap {
 
     /// Loads the visible version of the row that an index points at, if there is one.
     pub fn fetch(&self, tid: Tid) -> bool {
-        let (mut pointer, mut row) = (item_pointer(tid), pg_sys::HeapTupleData::default());
-        // SAFETY: the promise made to `new`. The page is locked for the test, and the slot takes over the pin.
+        // SAFETY: the promise made to `new`. The page is locked for the test, and the slot takes over a new pin.
+        // Inside the guard nothing panics or has to be dropped.
         unsafe {
-            let buffer = self.pins.pin(tid.page(), null_mut());
-            pg_sys::LockBuffer(buffer, pg_sys::BUFFER_LOCK_SHARE as i32);
-            let is_visible = pg_sys::heap_hot_search_buffer(
-                &mut pointer,
-                self.table,
-                buffer,
-                self.snapshot,
-                &mut row,
-                null_mut(),
-                true,
-            );
-            pg_sys::LockBuffer(buffer, pg_sys::BUFFER_LOCK_UNLOCK as i32);
-            if is_visible {
-                let stored = &raw mut (*self.heap_slot()).base.tupdata;
-                stored.write(pg_sys::HeapTupleData { t_self: pointer, ..row });
-                pg_sys::ExecStorePinnedBufferHeapTuple(stored, self.slot, buffer);
-            } else {
-                pg_sys::ReleaseBuffer(buffer);
-            }
-            is_visible
+            let held = Some((*self.heap_slot()).buffer)
+                .filter(|held| *held != 0 && self.loaded().page() == tid.page());
+            let buffer = held.unwrap_or_else(|| self.pins.pin(tid.page(), null_mut()));
+            pg_sys::ffi::pg_guard_ffi_boundary(|| {
+                let (mut pointer, mut row) = (item_pointer(tid), pg_sys::HeapTupleData::default());
+                unguarded::LockBuffer(buffer, pg_sys::BUFFER_LOCK_SHARE as i32);
+                let is_visible = unguarded::heap_hot_search_buffer(
+                    &mut pointer,
+                    self.table,
+                    buffer,
+                    self.snapshot,
+                    &mut row,
+                    null_mut(),
+                    true,
+                );
+                unguarded::LockBuffer(buffer, pg_sys::BUFFER_LOCK_UNLOCK as i32);
+                let store = if held.is_some() {
+                    unguarded::ExecStoreBufferHeapTuple
+                } else {
+                    unguarded::ExecStorePinnedBufferHeapTuple
+                };
+                if is_visible {
+                    let stored = &raw mut (*self.heap_slot()).base.tupdata;
+                    stored.write(pg_sys::HeapTupleData { t_self: pointer, ..row });
+                    store(stored, self.slot, buffer);
+                } else if held.is_none() {
+                    unguarded::ReleaseBuffer(buffer);
+                }
+                is_visible
+            })
         }
     }
 

@@ -1,5 +1,6 @@
 //! Reads all of a table's rows, a page at a time, as PostgreSQL's sequential scan does.
 
+use super::unguarded::{ExecStoreBufferHeapTuple, MemoryContextReset};
 use super::{Heap, item_pointer};
 use pgrx::pg_sys::{self, Buffer, ExprContext, ExprState, ItemIdData};
 use std::ptr::null_mut;
@@ -108,14 +109,6 @@ impl Heap {
         buffer: Buffer,
         rows: &mut Vec<pg_sys::HeapTupleData>,
     ) {
-        unsafe extern "C-unwind" {
-            fn ExecStoreBufferHeapTuple(
-                row: pg_sys::HeapTuple,
-                slot: *mut pg_sys::TupleTableSlot,
-                buffer: Buffer,
-            ) -> *mut pg_sys::TupleTableSlot;
-            fn MemoryContextReset(context: pg_sys::MemoryContext);
-        }
         // SAFETY: as in `scan`. Inside the guard nothing panics or has to be dropped.
         unsafe {
             let all = rows.as_mut_slice();

@@ -11,6 +11,7 @@ mod row;
 mod statistics;
 mod temp_file;
 mod toast;
+mod unguarded;
 
 pub use buffers::Buffers;
 pub use heap::{Heap, item_pointer, tid_of};

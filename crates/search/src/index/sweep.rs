@@ -10,8 +10,10 @@ const GROWTH: usize = 16;
 const MOST_KEPT: usize = 2_000_000;
 
 pub struct Sweep {
-    /// The nearest last.
+    /// The nearest last. Few are usually taken, so only those from `sorted_from` on are in order.
     ready: Vec<Scored<Tid>>,
+    sorted_from: usize,
+    next_sorted: usize,
     /// The last row of the previous pass. Codes never change, so the next pass can go on from it.
     reached: Option<Scored<Tid>>,
     keep: usize,
@@ -24,6 +26,8 @@ impl Sweep {
     pub fn new(rows: usize) -> Sweep {
         Sweep {
             ready: Vec::new(),
+            sorted_from: 0,
+            next_sorted: rows.saturating_mul(2).max(8),
             reached: None,
             keep: rows.saturating_mul(4).clamp(4096, MOST_KEPT),
             finished: false,
@@ -36,6 +40,12 @@ impl Sweep {
     pub fn next(&mut self, index: &Index, query: Option<&Query>, limit: f32) -> Result<Option<(Tid, f32)>> {
         if self.ready.is_empty() && !self.finished {
             Retries::default().run(index.store(), || self.pass(index, query))?;
+        }
+        if self.ready.len() == self.sorted_from && self.sorted_from > 0 {
+            self.sorted_from = self.sorted_from.saturating_sub(self.next_sorted);
+            self.next_sorted = self.next_sorted.saturating_mul(GROWTH);
+            self.ready.select_nth_unstable_by(self.sorted_from, |a, b| b.cmp(a));
+            self.ready[self.sorted_from..].sort_unstable_by(|a, b| b.cmp(a));
         }
         Ok(self.ready.pop_if(|next| next.score() <= limit).map(|next| (next.1, next.score())))
     }
@@ -57,8 +67,7 @@ impl Sweep {
             }
             Ok(())
         })?;
-        kept.sort_unstable_by(|a, b| b.cmp(a));
-        self.reached = kept.first().copied();
+        (self.reached, self.sorted_from) = (kept.iter().max().copied(), kept.len());
         (self.ready, self.finished, self.keep) = (kept, cutoff.is_none(), MOST_KEPT.min(self.keep * GROWTH));
         Ok(())
     }
