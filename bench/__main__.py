@@ -36,6 +36,7 @@ def arguments() -> argparse.Namespace:
         help=f"a database that has this peer, one of {', '.join(PEERS)}; "
         f"the schema {SCHEMA} is made there and dropped")  # fmt: skip
     add("--no-pgvector", action="store_true", help="leave out the installation's pgvector")
+    add("--plot", action="store_true", help="redraw each set's searches in docs/plots")
     add("--threads", type=int, default=2, help="for builds, joins and Faiss (default 2)")
     return parser.parse_args()
 
@@ -77,6 +78,11 @@ def compare(data: Dataset, options: argparse.Namespace) -> str:
         versions = "; ".join(describe(dsn) for dsn in dict.fromkeys(dsns.values()))
         with connect(ours) as db:
             simd = value(db, "SELECT vector_ann_simd()")
+    if options.plot:
+        from bench.plots import recall_against_speed
+
+        curves = {name: f.curve for name, figures in results.items() for f in figures if f.curve}
+        recall_against_speed(data.name, curves)
     missing = "" if "pgvector" in dsns else " pgvector was not measured."
     return (
         f"\n## {data.name}: {len(data.base):,} rows, {data.metric}\n\n{table(results, OURS)}\n\n"

@@ -75,7 +75,7 @@ class Trial:
             )
         curve = self._search_curve(CHECKED_QUERIES, 0.99)
         for target in (0.95, 0.99):
-            yield Figure(f"searches/s, recall {target}", speed_at(curve, target), rate=True)
+            yield Figure(f"searches/s, recall {target}", speed_at(curve, target), True, curve)
 
     def filters(self) -> Iterator[Figure]:
         for percent in (1, 10):

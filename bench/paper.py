@@ -1,18 +1,15 @@
 """Repeats the join experiments of Günther, Thiele and Lehner (BTW 2019), and plots them."""
 
-from pathlib import Path
 from typing import Any
-
-import matplotlib.pyplot as plt
 
 from bench.client import load, timed, value
 from bench.curves import recall
 from bench.datasets import TAGS, Dataset
+from bench.plots import drawing
 from bench.scratch import chosen_set, database_with
 from scripts.cluster import Connection
 
 QUERIES, CHECKED, K, TARGETS = 5000, 500, 5, 50_000
-PLOT = Path("docs/plots/join.svg")
 
 
 class Experiments:
@@ -83,17 +80,13 @@ def plot(axes: Any, name: str, points: list[tuple[Any, float]]) -> None:
 
 def main() -> None:
     data = chosen_set(__doc__, "words-300")
-    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "vector_ann"})
-    figure, axes = plt.subplots(1, 3, figsize=(13, 4), layout="constrained")
-    with database_with(data) as db:
+    with database_with(data) as db, drawing("join", panels=3) as axes:
         load(db, "queries", data.queries[:QUERIES])
         db.execute(f"CREATE INDEX ON items USING ivfpq (v vector_{data.metric}_ops)")
         experiments = Experiments(db, data)
         experiments.time_against_precision(axes[0])
         experiments.long_against_short(axes[1])
         experiments.confidence(axes[2])
-    PLOT.parent.mkdir(exist_ok=True)
-    figure.savefig(PLOT, metadata={"Date": None})
 
 
 if __name__ == "__main__":

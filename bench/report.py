@@ -3,12 +3,15 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from bench.curves import Point
+
 
 @dataclass(frozen=True)
 class Figure:
     name: str
     value: float | None  # None: the engine did not reach the recall
     rate: bool = False  # more is better
+    curve: Sequence[Point] = ()  # what the value was read from
 
 
 def number(value: float | None) -> str:
