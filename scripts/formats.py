@@ -23,20 +23,34 @@ TABLE = f"""CREATE TABLE stored (
 # To keep the archive small, a graph has few edges and little more than the rows that it needs.
 GRAPH = "WITH (m = 4) WHERE id % 2 = 0"
 WIDE = "((array_fill(id, '{9000}')::vector(9000)) vector_l2_ops) WHERE id IN (1, 2, 4)"
-SMALL = "refine = off, rotation = learned, code_bytes = 4"
 INDEXES = {
     "hnsw_l2": f"hnsw (vector vector_l2_ops) {GRAPH}",
     "hnsw_l1": f"hnsw (vector vector_l1_ops) {GRAPH}",
     "hnsw_half_ip": f"hnsw (halfvec halfvec_ip_ops) {GRAPH}",
-    "hnsw_sparse_cosine": f"hnsw (sparsevec sparsevec_cosine_ops) {GRAPH}",
+    "hnsw_postings": "hnsw (sparsevec sparsevec_cosine_ops)",
+    "hnsw_sparse_graph": f"hnsw ((halfvec::sparsevec) sparsevec_l2_ops) {GRAPH}",
     "hnsw_jaccard": f"hnsw (bit bit_jaccard_ops) {GRAPH}",
     "hnsw_wide": f"hnsw {WIDE}",
     "ivfflat_hamming": "ivfflat (bit bit_hamming_ops) WHERE id % 2 = 0",
-    "ivfpq_l2": "ivfpq (vector vector_l2_ops) WITH (lists = 8)",
+    "ivfpq_l2": "ivfpq (vector vector_l2_ops) WITH (lists = 8, rotation = fixed)",
     "ivfpq_half_cosine": "ivfpq (halfvec halfvec_cosine_ops) WITH (lists = 8)",
-    "ivfpq_small": f"ivfpq (vector vector_l2_ops) WITH (lists = 8, {SMALL})",
+    "ivfpq_learned": "ivfpq (halfvec halfvec_ip_ops) WITH (lists = 8, rotation = learned)",
+    "ivfpq_small": "ivfpq (halfvec halfvec_l2_ops) WITH (refine = off, rotation = fixed)",
     "ivfpq_untrained": f"ivfpq {WIDE}",
 }
+# What each index is there for, by its name in vector_ann_info.
+EXPECTED = (
+    *((name, "nodes when calibrated") for name in INDEXES if INDEXES[name].endswith("% 2 = 0")),
+    ("hnsw_postings", "segments"),
+    ("hnsw_postings", "tail rows"),
+    ("hnsw_postings", "dead rows"),
+    ("ivfpq_l2", "unpacked rows"),
+    ("ivfpq_l2", "null rows"),
+    ("ivfpq_l2", "remote rows"),
+    ("ivfpq_half_cosine", "zero rows"),
+    ("ivfpq_learned", "learned axes"),
+    ("ivfpq_small", "refined rows"),
+)
 
 
 def rows() -> Iterator[tuple[object, ...]]:
@@ -46,9 +60,12 @@ def rows() -> Iterator[tuple[object, ...]]:
         dense = (centres[at % 11] + rng.integers(-6, 7, DIMENSIONS)) / 4
         odd_ones = {10: centres[11], 20: 0 * dense}  # copies, and zeros
         dense = odd_ones.get(at % 200, dense)
-        entries = ",".join(f"{60 * n + 1}:{x}" for n, x in enumerate(dense) if abs(x) > 3)
+        large = ((60 * n + at % 22 + 1, x) for n, x in enumerate(dense) if abs(x) > 3)
+        entries = ",".join(f"{index}:{x}" for index, x in large)
         bits = "".join(str(int(x > step)) for x in dense for step in (-3, -1, 1, 3))
         values = [str(dense.tolist()), str(dense.tolist()), f"{{{entries}}}/1000", bits]
+        if at == 40:  # too far out for a code
+            values[0] = str((1e36 * dense).tolist())
         # PostgreSQL gives a value of over 126 bytes a longer header.
         long = [str(rng.normal(size=70).astype(np.float32).tolist())] * 2
         long.append(f"{{{','.join(f'{n**6}:{n / 7}' for n in range(1, 30))}}}/1000000000")
@@ -79,13 +96,16 @@ def write(archive: Path) -> None:
             db.execute(indexes)
             db.execute("DELETE FROM stored WHERE id % 50 = 6")
             db.execute("VACUUM (INDEX_CLEANUP on) stored")
-            db.execute(
-                "SELECT vector_ann_refine('ivfpq_small', 'SELECT vector FROM stored LIMIT 3')"
-            )
+            often_asked = "SELECT halfvec FROM stored WHERE id < 5"
+            db.execute("SELECT vector_ann_refine('ivfpq_small', %s)", [often_asked])
             insert(db, everyone[BUILT:])
             db.execute("DELETE FROM stored WHERE id % 100 = 8")
             # The indexes keep their new and their dead entries, and every cluster sees the rows.
             db.execute("VACUUM (FREEZE, INDEX_CLEANUP off) stored")
+            for index, fact in EXPECTED:
+                facts = dict(db.execute("SELECT * FROM vector_ann_info(%s)", [index]).fetchall())
+                if facts.get(fact, "0") == "0":
+                    raise RuntimeError(f"{index} no longer has any {fact}")
             paths = stored_files(db)
             with db.cursor().copy("COPY (TABLE stored ORDER BY id) TO STDOUT") as copy:
                 text = b"".join(copy)
