@@ -1,39 +1,20 @@
-//! Damages pages at random. Every operation must end, with an answer or an error, and the check must notice
-//! whatever costs a row.
+//! Damages pages, at random and by design.
 
 use crate::postings::{lists, texts};
+use crate::survival::*;
 use crate::table::*;
 use fastrand::Rng;
-use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use vector_ann_search::codec::Metric;
 use vector_ann_search::index::*;
-use vector_ann_search::job::Job;
 use vector_ann_search::store::allocator::{self, Usage};
-use vector_ann_search::store::{Block, Page, Store, fixed};
-use vector_ann_search::{Error, Result, Tid};
+use vector_ann_search::store::{Page, Store, fixed};
 use zerocopy::{FromZeros, IntoBytes};
 
 /// `make soak` sets `SOAK` to the share of the full amount that it wants.
 fn rounds() -> u64 {
     let share: f64 = std::env::var("SOAK").map_or(0.0, |share| share.parse().unwrap());
     ((share * 20_000.0) as u64).max(150)
-}
-
-/// An index with every kind of page: bags, tails, buckets, free pages and free slots.
-fn lived_in(variant: impl Into<Variant>, metric: Metric, rows: usize, dimensions: usize) -> Table {
-    let mut table = Table::new(variant, metric, cloud(1, rows, dimensions));
-    table.insert(vec![vec![0.0; dimensions]; 5]);
-    table.insert(vec![vec![1.0; dimensions]; 20]);
-    table.vacuum(|tid| tid.0.is_multiple_of(7));
-    table.favour(&cloud(4, 3, dimensions), 0.2);
-    table.insert(cloud(2, rows / 20, dimensions));
-    assert_eq!(table.faults(), BTreeSet::new());
-    table
-}
-
-fn page_of(store: &dyn Store, block: Block) -> Page {
-    store.read(block, store.tag_of(block), |page| Ok(page.clone())).unwrap()
 }
 
 fn damage(store: &dyn Store, rng: &mut Rng) {
@@ -57,46 +38,6 @@ fn damage(store: &dyn Store, rng: &mut Rng) {
         }
     }
     store.put(block, &page);
-}
-
-struct Heap<'a>(&'a Table, &'a [f32]);
-
-impl Verifier for Heap<'_> {
-    fn verify(&mut self, tid: Tid) -> Result<Option<Found>, Halt> {
-        Ok(self.0.rows.get(&tid).map(|row| Found { distance: self.0.metric.distance(row, self.1), tid }))
-    }
-}
-
-fn search(table: &Table, query: &[f32], k: usize, effort: Option<Effort>) -> Result<Vec<Found>> {
-    let index = Index::open(table.store.clone())?;
-    let request = Request { k, effort, radius: f64::INFINITY, ties: false };
-    let mut ranker = Ranker::new(&index, Some(&table.form.value(query)), request)?;
-    Ok(ranker.next_batch(&index, &mut Heap(table, query))?.unwrap_or_default())
-}
-
-fn survive(table: &Table, query: &[f32], whole: usize) {
-    let (open, job) = (|| Index::open(table.store.clone()), Job::small());
-    let (is_sound, pages) = (table.faults().is_empty(), table.store.page_count());
-    let all = search(table, query, 1 << 20, DEFAULT).map(|found| found.len());
-    assert!(!is_sound || all == Ok(whole), "the check passed an index that gives {all:?} of {whole} rows");
-    let outcomes = [
-        search(table, query, 10, DEFAULT).map(drop),
-        search(table, query, 10, Some(Effort::Manual(30))).map(drop),
-        search(table, query, 10, None).map(drop),
-        open().and_then(|index| index.facts()).map(drop),
-        open().and_then(|mut index| {
-            (0..3).try_for_each(|at| index.insert(tid(90_000 + at), Some(&table.form.value(query))))
-        }),
-        open().and_then(|mut index| index.insert(tid(90_003), None)),
-        open().and_then(|index| index.delete(&mut |tid| tid.0.is_multiple_of(61), &job)).map(drop),
-        open().and_then(|index| index.maintain(table, &job)),
-    ];
-    for error in outcomes.into_iter().filter_map(Result::err) {
-        let says_damaged =
-            matches!(error, Error::Damaged(..) | Error::Reused(_) | Error::Foreign | Error::Version(_));
-        assert!(says_damaged || !is_sound && matches!(error, Error::Dimensions { .. }), "{error:?}");
-    }
-    assert!(table.store.page_count() < 2 * pages + (1 << 18), "the file has run away");
 }
 
 #[test]
@@ -176,6 +117,19 @@ fn the_check_names_each_wrong_row() {
         ];
         assert_eq!(table.faults(), expected.into());
     }
+}
+
+#[test]
+fn the_check_sees_nodes_that_nothing_leads_to() {
+    let mut table = Table::new(MethodId::Hnsw, Metric::L2, cloud(1, 50, 16));
+    let before = table.store.fork();
+    let is_unreached =
+        |fault: &Fault| matches!(fault, Fault::Page(_, problem) if problem.contains("reached"));
+    table.insert(cloud(3, 100, 16));
+    assert!(!table.faults().iter().any(is_unreached));
+    // The root and the older nodes forget their edges to the newer.
+    (fixed::ROOT..before.page_count()).for_each(|block| table.store.put(block, &page_of(&before, block)));
+    assert!(table.faults().iter().any(is_unreached));
 }
 
 #[test]

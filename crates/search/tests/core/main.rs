@@ -9,4 +9,5 @@ mod ivfpq;
 mod joins;
 mod postings;
 mod searches;
+mod survival;
 mod table;

@@ -91,7 +91,8 @@ pub struct Table {
     pub added: usize,
 }
 
-struct Heap<'a, F>(&'a Table, &'a [f32], F);
+/// A table, a query and a filter.
+pub struct Heap<'a, F>(pub &'a Table, pub &'a [f32], pub F);
 
 impl<F: Fn(Tid) -> bool> Verifier for Heap<'_, F> {
     fn verify(&mut self, tid: Tid) -> Result<Option<Found>, Halt> {
