@@ -17,6 +17,7 @@ from workload import (
     faults,
     join,
     judge,
+    lateral_join,
     lost_pages,
     plan_of,
     search,
@@ -37,7 +38,7 @@ def maintain(db, rng):
 def test_a_mixed_load(cluster, db, connect):
     create_items(db)
     writers = min(12, amount(3, 1000))
-    readers = [search, search, join] * (writers // 2) + [check]
+    readers = [search, search, join] * (writers // 2) + [check, lateral_join]
     actions = [writer(share, writers) for share in range(writers)] + readers + [maintain]
     with Load([(connect, action) for action in actions]) as load:
         load.run_for(amount(2, 1800), rounds=4)

@@ -169,6 +169,9 @@ def test_a_full_disk(cluster, db, connect, method):
     for statement in ["INSERT INTO t SELECT generate_series(3000, 3300)"] * 50:
         with pytest.raises(psycopg.Error, match="could not extend file"):
             cramped.execute(statement)
+    with pytest.raises(psycopg.Error, match="could not extend file"):
+        cramped.execute(f"CREATE INDEX wider ON t USING {method} (spot(id, 200) vector_l2_ops)")
+    assert one(db, "SELECT to_regclass('wider')") is None
     assert faults(db, "i") == []
     db.execute("INSERT INTO t VALUES (4000)")
     assert one(db, "SELECT pg_relation_size('i')") <= size + 3 * 8192

@@ -51,3 +51,11 @@ def test_odd_numbers(module_db, method, shape):
             assert len(found) == 10 and "Seq Scan" not in plan_of(db, search)
             hits += (~(found > truth[-1])).sum()
         assert hits >= 85, (metric, grown)
+        sides = "'SELECT n, v FROM t WHERE n % 29 = 0', 'TABLE t'"
+        joined = f"SELECT distance FROM knn_join({sides}, 5, '{metric}', recall => {{}}) ORDER BY 1"
+        nearest = f"SELECT t.v {OPERATORS[metric]} q.v FROM t ORDER BY 1 LIMIT 5"
+        each = f"SELECT unnest(ARRAY({nearest})) FROM t q WHERE n % 29 = 0 ORDER BY 1"
+        db.execute("SET vector_ann.target_recall = 1")
+        truth = db.execute(each).fetchall()
+        np.testing.assert_array_equal(db.execute(joined.format(1)).fetchall(), truth)
+        assert len(db.execute(joined.format(0.95)).fetchall()) == len(truth)

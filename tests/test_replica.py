@@ -13,6 +13,7 @@ from workload import (
     check,
     create_items,
     join,
+    lateral_join,
     one,
     search,
     upkeep,
@@ -50,7 +51,9 @@ def test_a_standby_under_load_and_after_promotion(own_cluster):
         primary.execute("SELECT pg_create_physical_replication_slot('keep_wal', true)")
         with Cluster(settings, standby_of=own_cluster) as standby, standby.connect() as db:
             changes = [(own_cluster.connect, each) for each in (writer(0, 2), writer(1, 2), upkeep)]
-            reads = [(standby.connect, each) for each in (search, search, join, check)]
+            reads = [
+                (standby.connect, each) for each in (search, search, join, lateral_join, check)
+            ]
             with Load(changes + reads) as load:
                 load.run_for(amount(1, 300), rounds=5)
             end = one(primary, "SELECT pg_current_wal_flush_lsn()")

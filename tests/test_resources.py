@@ -139,3 +139,33 @@ def test_a_search_keeps_to_its_memory(db, connect, method):
                 searcher.execute(statement)
             print(method, rest, peak[0] - before, "kB")
             assert peak[0] - before < 1.5 * (16 << 10)
+
+
+INDEX = "CREATE INDEX ON items USING"
+PAST_A_LIMIT = [
+    "SELECT array_fill(1, ARRAY[16001])::vector",
+    "SELECT ('[' || repeat('1,', 100000) || '1]')::halfvec",
+    "SELECT '{1:1}/1000000001'::sparsevec",
+    "SELECT '{1:1}/1000000000'::sparsevec::vector",
+    f"{INDEX} hnsw ((id::bit(128001)) bit_hamming_ops)",
+    f"{INDEX} hnsw (hnsw vector_l2_ops) WITH (m = 101)",
+    f"{INDEX} hnsw (hnsw vector_l2_ops) WITH (ef_construction = 1001)",
+    f"{INDEX} ivfpq (ivfpq) WITH (lists = 32769)",
+    f"{INDEX} ivfpq (ivfpq) WITH (code_bytes = 100000)",
+    "SELECT * FROM knn_join('SELECT id, hnsw FROM items', 'SELECT id, hnsw FROM items', 100001)",
+    "SELECT * FROM knn_graph('SELECT id, hnsw FROM items', 2000000000)",
+    "SELECT * FROM vector_ann_recall('hnsw', 10001)",
+    "SELECT * FROM vector_ann_recall('ivfpq', queries => 10001)",
+    "SET hnsw.ef_search = 100001",
+    "SET ivfpq.probes = 32769",
+]
+
+
+def test_each_limit_is_refused_for_its_own_sake_under_a_memory_cap(cluster, items_db):
+    with cluster.connect(items_db.info.dbname) as capped:
+        capped.execute("SET jit = off; SELECT vector_ann_simd()")
+        limit(items_db, capped, f"--as={(status(capped, 'VmSize') + (96 << 10)) << 10}")
+        for statement in PAST_A_LIMIT:
+            with pytest.raises(psycopg.Error) as refusal:
+                capped.execute(statement)
+            assert refusal.value.sqlstate in ("22023", "54000"), statement

@@ -235,7 +235,9 @@ def upkeep(db, rng):
 def search(db, rng):
     where = rng.choice(["true", "true", "id % 10 = 3", "version > 0", "id < 200"])
     query, k = rng.choice([9, -rng.randrange(1000)]), rng.choice([1, 10, 100, 3000])
-    verify_search(db, rng.choice(INDEXES), query, k, where, exact=rng.random() < 0.3)
+    method = rng.choice(INDEXES)
+    where += rng.choice(["", "", f" AND {method} <-> spot({query}) < 0.9"])
+    verify_search(db, method, query, k, where, exact=rng.random() < 0.3)
 
 
 def join(db, rng):
@@ -250,6 +252,20 @@ def join(db, rng):
         for query in (-1, -2, -3):
             truth = [(row[0], 0, row[2]) for row in truth_of(db, method, query, where)]
             judge([(row[1], 0, row[2]) for row in answers if row[0] == query], truth, 5, exact)
+
+
+def lateral_join(db, rng):
+    """Under a threshold that some queries do not fill their LIMIT within."""
+    method, radius = rng.choice(INDEXES), rng.choice([0.7, 0.9, 9])
+    near = f"SELECT id, version, {method} <-> q d FROM items WHERE {method} <-> q < {radius}"
+    queries = "(SELECT -n id, spot(-n) q FROM generate_series(1::bigint, 30) n OFFSET 0) queries"
+    answers = f"SELECT queries.id, _.* FROM {queries}, LATERAL ({near} ORDER BY d LIMIT 5) _"
+    with db.transaction():
+        db.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        answers = db.execute(answers).fetchall()
+        for query in (-1, -2, -3):
+            truth = truth_of(db, method, query, f"{method} <-> spot({query}) < {radius}")
+            judge([row[1:] for row in answers if row[0] == query], truth, 5)
 
 
 def check(db, rng):
