@@ -26,7 +26,7 @@ version := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" vector_ann.contro
 pgrx_version := $(shell sed -n 's/^pgrx = .*"=\([0-9.]*\)".*/\1/p' Cargo.toml)
 
 .PHONY: all install install-as-vector package clean setup test test-core test-server test-arm64 \
-	test-no-avx test-clients test-examples soak lint lint-extension examples demo bench formats \
+	test-no-avx test-clients test-examples soak fuzz lint lint-extension examples demo bench formats \
 	run-clippy run-pgrx-tests run-pytest run-demo run-bench run-formats
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
@@ -130,11 +130,25 @@ test-examples: examples build/venv/test.installed
 
 # SOAK is the share of the full amounts: at 1, well over an hour.
 SOAK ?= 1
-soak_tests := $(patsubst %,tests/test_%.py,check crash replica concurrency resources mutations)
+soak_tests := $(patsubst %,tests/test_%.py,check crash replica concurrency resources cancel mutations \
+	odd_numbers no_avx scale)
 
 soak: setup build/venv/test.installed
 	SOAK=$(SOAK) cargo test --package vector_ann_search --test core damage::
 	@export SOAK=$(SOAK) && $(call installed,run-pytest PYTEST_ARGS='$(soak_tests) $(PYTEST_ARGS)')
+
+# Seconds for each target.
+FUZZ ?= 300
+fuzz_root := $(CACHE)/cargo-fuzz
+
+# The sanitizer is an unstable feature, which RUSTC_BOOTSTRAP lets a stable compiler use.
+fuzz: setup
+	scripts/setup g++
+	cargo install cargo-fuzz --version 0.13.2 --locked --debug --root '$(fuzz_root)'
+	for target in text binary pages; do \
+		PATH="$(fuzz_root)/bin:$$PATH" RUSTC_BOOTSTRAP=1 cargo fuzz run --codegen-units 16 $$target -- \
+			-max_total_time=$(FUZZ) -timeout=60 -dict=fuzz/words.dict || exit; \
+	done
 
 test-arm64: setup $(arm64_rustc)
 	scripts/setup qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
