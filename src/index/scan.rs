@@ -105,7 +105,11 @@ pub unsafe extern "C-unwind" fn next(scan: IndexScanDesc, _direction: pg_sys::Sc
     // SAFETY: `begin` made the scan.
     unsafe {
         let Some(state) = &mut *(*scan).opaque.cast::<Option<Scan>>() else { return false };
-        let Some((tid, least)) = state.relation.guard(|| state.next()) else { return false };
+        let relation = state.relation;
+        let mut rows = std::iter::from_fn(|| state.next());
+        let Some((tid, least)) = relation.guard(|| rows.find(|(tid, _)| tid.is_valid())) else {
+            return false;
+        };
         let orders = (*scan).numberOfOrderBys as usize;
         ((*scan).xs_heaptid, (*scan).xs_recheck, (*scan).xs_recheckorderby) =
             (item_pointer(tid), false, orders > 0);

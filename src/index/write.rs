@@ -9,6 +9,7 @@ use pgrx::pg_guard;
 use pgrx::pg_sys::{self, Datum, IndexBulkDeleteResult, IndexVacuumInfo};
 use std::ffi::c_void;
 use std::rc::Rc;
+use vector_ann_search::Tid;
 use vector_ann_search::index::Index;
 
 /// What a statement keeps from one row to the next.
@@ -70,8 +71,9 @@ pub unsafe extern "C-unwind" fn bulk_delete(
     unsafe {
         let ((relation, index, result), callback) =
             (vacuuming(info, result), callback.expect("there is a callback"));
-        let mut is_dead =
-            |tid| pg_sys::ffi::pg_guard_ffi_boundary(|| callback(&mut item_pointer(tid), state));
+        let mut is_dead = |tid: Tid| {
+            tid.is_valid() && pg_sys::ffi::pg_guard_ffi_boundary(|| callback(&mut item_pointer(tid), state))
+        };
         let tally = relation
             .guard(|| with_job(Work::Vacuum, |job| index.delete(&mut is_dead, job)))
             .or_raise(relation);

@@ -75,6 +75,9 @@ impl Heap {
 
     /// Loads the visible version of the row that an index points at, if there is one.
     pub fn fetch(&self, tid: Tid) -> bool {
+        if !tid.is_valid() {
+            return false;
+        }
         // SAFETY: the promise made to `new`. The page is locked for the test, and the slot takes over a new pin.
         // Inside the guard nothing panics or has to be dropped.
         unsafe {

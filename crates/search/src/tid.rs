@@ -23,6 +23,12 @@ impl Tid {
         self.0 as u16
     }
 
+    /// Only a damaged page holds one that is not. PostgreSQL asserts that it is never given one.
+    #[inline]
+    pub fn is_valid(self) -> bool {
+        self.place() != 0
+    }
+
     /// Reads the pointer at the start of `bytes`.
     #[inline]
     pub fn read(bytes: &[u8]) -> Tid {

@@ -199,7 +199,7 @@ impl<'a> Entries<'a> {
 
     /// The entries that point past the end of a table with this many pages.
     pub fn strays(&self, table_pages: u32) -> impl Iterator<Item = Fault> {
-        let strays = self.sorted.iter().filter(move |(tid, _)| tid.page() >= table_pages || tid.place() == 0);
+        let strays = self.sorted.iter().filter(move |(tid, _)| tid.page() >= table_pages || !tid.is_valid());
         strays.map(|(tid, _)| Fault::Row(*tid, "the index has it, but it lies outside the table"))
     }
 
