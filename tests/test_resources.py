@@ -119,7 +119,7 @@ def test_a_search_keeps_to_its_memory(db, connect, method):
     db.execute("CREATE TABLE nothing AS SELECT -1 n")
     order = "ORDER BY v <-> '[1,0,0,0,0,0,0,0]' LIMIT"
     for rest in [
-        f"{order} 30000",
+        f"{order} 15000",
         f"{order} 100000000",
         f"WHERE n + 0 < 0 {order} 10",
         f"WHERE (SELECT t.n) IN (TABLE nothing) {order} 10",

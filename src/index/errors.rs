@@ -62,7 +62,7 @@ fn report(error: Error, index: Option<IndexRelation>) -> ! {
         }
         Error::Enough => unreachable!("a visitor's stop goes no further than its caller"),
         Error::OutOfMemory => raise!(ERRCODE_OUT_OF_MEMORY, "out of memory";
-            hint: "Lower maintenance_work_mem, vector_ann.join_memory or the LIMIT to what the machine has."),
+            hint: "Lower maintenance_work_mem, vector_ann.join_memory or vector_ann.search_memory to what the machine has."),
         Error::NeedsMemory(bytes) => {
             raise!(ERRCODE_PROGRAM_LIMIT_EXCEEDED, "maintenance_work_mem is too small";
             hint: "Set it to {} MB or more.", bytes.div_ceil(1 << 20))

@@ -5,12 +5,7 @@ use super::bitmap::Bitmap;
 use super::rows::Rows;
 use crate::custom_scan::Hit;
 use vector_ann_search::Tid;
-use vector_ann_search::index::{Found, Halt, Ranker, Verifier};
-
-/// How many rows a search of the index has the memory for.
-pub fn most_rows() -> usize {
-    super::memory() / Ranker::ROW_BYTES
-}
+use vector_ann_search::index::{Found, Halt, Verifier};
 
 pub struct Checker<'a> {
     pub rows: &'a mut Rows,
@@ -30,8 +25,8 @@ impl Verifier for Checker<'_> {
         }
     }
 
-    fn most_rows(&self) -> usize {
-        most_rows()
+    fn memory(&self) -> usize {
+        super::memory()
     }
 
     fn verify(&mut self, tid: Tid) -> Result<Option<Found>, Halt> {

@@ -7,7 +7,7 @@
 
 use super::Spec;
 use super::bitmap::Bitmap;
-use super::checker::{Checker, most_rows};
+use super::checker::Checker;
 use super::rows::Rows;
 use super::sorter::Sorter;
 use crate::custom_scan::Hit;
@@ -194,7 +194,9 @@ impl Search {
             }
             if let Some(bag) = &mut self.bag {
                 match bag.next(sources.index.store())? {
-                    Some(_) if self.returned.len() > most_rows() => self.search_exactly(sources)?,
+                    Some(_) if size_of_val(&self.returned[..]) > super::memory() / 4 => {
+                        self.search_exactly(sources)?
+                    }
                     Some(tid) => self.ready.extend(sources.rows.check(tid)),
                     None => self.bag = None,
                 }

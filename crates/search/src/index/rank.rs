@@ -4,7 +4,7 @@
 //! the index has no more rows, and is sorted. No row is ever dropped, so a row that the search found late
 //! starts a later batch, ahead of rows that are nearer than some of the batch before.
 
-use super::{Bag, BagRows, Candidates, Effort, Found, Index, Nearest, Retries, Sweep, Want};
+use super::{Bag, BagRows, Candidates, Effort, Found, Index, MethodId, Nearest, Retries, Sweep, Want};
 use crate::codec::Uncoded;
 use crate::query::Query;
 use crate::{Error, Result, Tid, Value};
@@ -12,6 +12,14 @@ use std::collections::{HashSet, VecDeque};
 
 /// The most candidates that are taken from the index before they are verified.
 const LOOK_AHEAD: usize = 4;
+
+/// What a search needs for each row that it has in sight. Most of a graph's is its frontier.
+fn row_bytes(method: MethodId) -> usize {
+    match method {
+        MethodId::Ivfpq | MethodId::Postings => 512,
+        MethodId::Hnsw => 1024,
+    }
+}
 
 #[derive(Clone, Copy)]
 pub struct Request {
@@ -30,8 +38,8 @@ pub struct Halt;
 pub trait Verifier {
     /// Tells of two rows that are going to be verified, so that their waits for memory can overlap.
     fn foresee(&mut self, _later: Tid, _sooner: Tid) {}
-    /// The search halts before it has more rows than this in sight. Each takes about [`Ranker::ROW_BYTES`].
-    fn most_rows(&self) -> usize {
+    /// The search halts before it needs much more than this many bytes.
+    fn memory(&self) -> usize {
         usize::MAX
     }
     /// The row's exact distance and the pointer to report, or `None` if it is invisible or filtered out.
@@ -69,9 +77,6 @@ pub struct Ranker {
 }
 
 impl Ranker {
-    /// Most of it is a graph's frontier.
-    pub const ROW_BYTES: usize = 512;
-
     /// `vector` is `None` for a NULL query.
     pub fn new(index: &Index, vector: Option<&Value>, request: Request) -> Result<Ranker> {
         let query = match index.codec().zip(vector) {
@@ -213,7 +218,8 @@ impl Ranker {
             }
             _ => usize::MAX,
         };
-        let (mut tied, mut coming, most_rows) = (0, VecDeque::new(), verifier.most_rows());
+        let most_rows = verifier.memory() / row_bytes(index.method_id());
+        let (mut tied, mut coming) = (0, VecDeque::new());
         while tied < patience || !nearest.is_full() {
             let radius = nearest.radius().min(self.request.radius);
             // As many more candidates as the batch lacks rows are needed in any case.
