@@ -8,6 +8,7 @@ from conftest import SETTINGS
 
 from scripts.cluster import Cluster
 from scripts.formats import stored_files
+from scripts.manual import VERSION
 
 FOLDER = Path(__file__).parent / "formats"
 INDEXES = """
@@ -85,3 +86,7 @@ def test_stored_files_can_be_read_searched_changed_and_vacuumed(restored):
             DELETE FROM {table} WHERE id % 9 = 2""")
     restored.execute("VACUUM (INDEX_CLEANUP on) stored")
     assert_sound(restored)
+
+
+def test_this_version_has_its_files():
+    assert (FOLDER / f"{VERSION}.tar.xz").exists(), "run `make formats`"
