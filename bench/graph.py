@@ -18,7 +18,7 @@ K, RECALL, CHECKED = 10, 0.95, 1000
 TIMED = 20_000
 
 # pynndescent has no setting for its recall but the number of neighbours that it keeps.
-KEPT_NEIGHBOURS = (16, 20, 25, 31, 41, 61)
+KEPT_NEIGHBOURS = (20, 30, 45, 70)
 
 
 def descent_seconds(base: Array, truth: Array) -> float | None:

@@ -1,4 +1,5 @@
-//! Sorts a layer's rows into small lists of similar ones, and sets aside the rows that repeat another's code.
+//! Sorts rows into small lists of similar ones, for a layer's build and for the join's kNN graph. It can set
+//! aside the rows that repeat another's code.
 
 use super::nearest::Batch;
 use crate::codec::Codec;
