@@ -103,7 +103,9 @@ def write(archive: Path) -> None:
             # The indexes keep their new and their dead entries, and every cluster sees the rows.
             db.execute("VACUUM (FREEZE, INDEX_CLEANUP off) stored")
             for index, fact in EXPECTED:
-                facts = dict(db.execute("SELECT * FROM vector_ann_info(%s)", [index]).fetchall())
+                facts: dict[str, object] = dict(
+                    db.execute("SELECT * FROM vector_ann_info(%s)", [index]).fetchall()
+                )
                 if facts.get(fact, "0") == "0":
                     raise RuntimeError(f"{index} no longer has any {fact}")
             paths = stored_files(db)
