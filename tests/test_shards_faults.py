@@ -115,12 +115,17 @@ def test_a_shard_that_is_lost_in_mid_query_is_named(fleet, db, query):
 
 def test_a_shard_that_does_not_answer_a_connection_is_named(foreign):
     with foreign.connect() as db, socket.create_server((HOST, 0)) as silent:
+        # In PostgreSQL 15, postgres_fdw answers no cancel while it connects.
+        error = (
+            errors.QueryCanceled if db.info.server_version >= 160000 else psycopg.OperationalError
+        )
+        port = silent.getsockname()[1]
         for query in (SEARCH, JOIN):
             db.execute(f"""
                 BEGIN;
-                ALTER SERVER server_1 OPTIONS (SET port '{silent.getsockname()[1]}');
+                ALTER SERVER server_1 OPTIONS (SET port '{port}', ADD connect_timeout '2');
                 SET LOCAL statement_timeout = '500ms'""")
-            with pytest.raises(errors.QueryCanceled, match=name_of(foreign, 1)):
+            with pytest.raises(error, match=name_of(foreign, 1)):
                 db.execute(query)
             db.rollback()
 
