@@ -72,7 +72,7 @@ class Foreign(Fleet):
                 CREATE SERVER server_{at} FOREIGN DATA WRAPPER postgres_fdw OPTIONS (
                     host '{HOST}', port '{shard.port}', dbname 'postgres',
                     extensions 'vector_ann', batch_size '1000', parallel_commit 'on');
-                CREATE USER MAPPING FOR postgres SERVER server_{at}""")
+                CREATE USER MAPPING FOR postgres SERVER server_{at} OPTIONS (user 'postgres')""")
 
     def spread(self, table: str, columns: str, source: str, index: str | None = None) -> None:
         self.run(f"CREATE TABLE {table} ({columns})", self.shards)

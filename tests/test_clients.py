@@ -14,7 +14,7 @@ from scripts.manual import ROOT
 
 pytestmark = pytest.mark.clients
 
-ROWS, QUERIES, K = 2000, 20, 10
+ROWS, QUERIES, K = 4000, 20, 10
 FRAMEWORKS = ROOT / "build/frameworks/bin/python"
 CLIENTS = {
     "psycopg": [sys.executable, "with_psycopg.py"],
