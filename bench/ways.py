@@ -6,6 +6,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterator
 
+import numpy as np
 from pgvector.psycopg import register_vector
 
 from bench.client import load, run_prepared, timed, value, wire
@@ -127,8 +128,8 @@ class Ways:
         yield "a distance with no index", self.prepared(unindexed, 2)
 
     def writes(self) -> Iterator[tuple[str, float]]:
-        """They are rolled back."""
-        fresh = self.data.queries[-2 * WRITES :]
+        """They are rolled back. Each run takes other rows, since a copy of one is quicker to add."""
+        fresh = np.random.default_rng().permutation(self.data.queries[QUERIES:])[: 2 * WRITES]
 
         def copy() -> None:
             with self.db.cursor().copy("COPY items FROM STDIN (FORMAT binary)") as rows:

@@ -21,6 +21,8 @@ const SHALLOW_RANKS: usize = 3;
 const DEEP_ONE_IN: usize = 8;
 /// A walk is cut off here, and what it has not found is taken to cost twice the toll that it had reached.
 const LONGEST_WALK: usize = 6000;
+/// If such walks miss more than this share, the rest may lie where no walk goes, and only a sweep finds them.
+const MOST_GUESSED: f32 = 0.03;
 
 /// Follows one walk as searches for each of `RANKS` would.
 struct Examiner<'a> {
@@ -107,7 +109,7 @@ fn prepare(graph: &Graph, codec: &Codec, nodes: u32, seed: u64, job: &Job) -> Re
 pub fn calibrate(graph: &Graph, codec: &Codec, job: &Job) -> Result<()> {
     let root = Root::read(graph.store)?;
     let mut tolls: [Vec<f32>; RANKS.len()] = Default::default();
-    let mut nodes = 0;
+    let (mut nodes, mut guessed) = (0, [const { Vec::new() }; RANKS.len()]);
     if root.nodes >= MIN_NODES {
         if codec.metric == Metric::Ip && graph.layout.is_coded() {
             // Other queries than those that measure the recall, whose answers would be found too easily.
@@ -136,7 +138,7 @@ pub fn calibrate(graph: &Graph, codec: &Codec, job: &Job) -> Result<()> {
             walk.avoid(query.row().tid.0 as NodeId)?;
             walk.run(graph, query, &mut examiner)?;
             let gave_up = walk.steps >= most_steps || walk.is_exhausted();
-            for (all, mut search) in tolls.iter_mut().zip(examiner.searches) {
+            for ((all, guessed), mut search) in tolls.iter_mut().zip(&mut guessed).zip(examiner.searches) {
                 let unfound = match (gave_up, graph.layout.is_coded()) {
                     (false, _) => 2.0 * search.paid,
                     // A real search would have turned to the sweep by now, which finds everything.
@@ -144,9 +146,17 @@ pub fn calibrate(graph: &Graph, codec: &Codec, job: &Job) -> Result<()> {
                     // Such a walk costs half a sweep, and a graph that has grown would stop just short of it.
                     (true, false) => HIGHEST_TOLL,
                 };
+                if !gave_up {
+                    guessed.extend(all.len() + search.tolls.len()..all.len() + search.wanted);
+                }
                 search.tolls.resize(search.wanted, unfound);
                 all.extend(search.tolls);
             }
+        }
+    }
+    for (all, guessed) in tolls.iter_mut().zip(guessed) {
+        if guessed.len() as f32 > MOST_GUESSED * all.len() as f32 {
+            guessed.into_iter().for_each(|at| all[at] = HIGHEST_TOLL);
         }
     }
     let calibrated = if tolls[0].is_empty() { 0 } else { nodes as u32 };

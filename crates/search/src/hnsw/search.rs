@@ -205,8 +205,7 @@ impl Search {
                 (rank.saturating_add(list.saturating_sub(k)), budget)
             }
         };
-        let is_hopeless =
-            rank >= self.finds.most_steps || budget > HOPELESS_BUDGET && !self.layout.is_coded();
+        let is_hopeless = rank >= self.finds.most_steps || budget > HOPELESS_BUDGET;
         if !is_hopeless {
             self.finds.budget = if rank > FEW_ROWS { budget } else { budget.max(AT_HORIZON) };
             self.finds.horizon.widen(rank)?;

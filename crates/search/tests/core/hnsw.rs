@@ -234,3 +234,23 @@ fn the_vacuum_after_any_crash_leaves_every_node_reachable() {
         assert_sound(&crashed);
     }
 }
+
+#[test]
+fn short_rows_that_are_nearest_to_all_neither_swell_the_graph_nor_hide_the_long() {
+    let mut rng = fastrand::Rng::with_seed(5);
+    let noisy = |row: Vec<f32>| row.iter().map(|value| value + 9.0 * (rng.f32() - 0.5)).collect();
+    let mut rows: Vec<Vec<f32>> = cloud(1, 5100, 96).into_iter().map(noisy).collect();
+    let queries = rows.split_off(5000);
+    let usual_pages = graph(Metric::L2, rows.clone()).store.page_count();
+    rows.iter_mut().step_by(50).flatten().for_each(|value| *value /= 20.0);
+    for metric in [Metric::L2, Metric::Ip] {
+        let table = graph(metric, rows.clone());
+        assert_sound(&table);
+        assert!(
+            table.store.page_count() < usual_pages * 23 / 20,
+            "{} pages for {usual_pages}",
+            table.store.page_count()
+        );
+        assert!(table.recall(&queries, 10, DEFAULT, |_| true) >= 0.93);
+    }
+}

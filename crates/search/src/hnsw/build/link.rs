@@ -93,6 +93,7 @@ impl<'a> Layer<'a> {
             roots: Vec::new(),
         };
         let (mut children, seniority) = (filled(0u8, count)?, |node: u32| mix(count as u64, node as u64));
+        let mut youngest = filled(NONE, if anchors { count } else { 0 })?;
         let (centres, step) = (Batch::new(layout.space, self.lists.centres.clone()), self.task_rows());
         for chunk in ranges(count, self.chunk_rows()) {
             job.host.progress(Phase::Linking, chunk.start, count);
@@ -100,8 +101,12 @@ impl<'a> Layer<'a> {
             let tasks = job.map(self.nearest(chunk, &records, &centres)?, |group| {
                 Ok(group.into_tasks(layout.space, step))
             })?;
-            let prune = |task: Task, gathered: &Gathered| {
+            let by_product = self.product_origin.is_some();
+            let prune = |mut task: Task, gathered: &Gathered| {
                 let mut pruner = Pruner::default();
+                for (node, links) in (task.first as u32..).zip(&mut task.links).filter(|_| by_product) {
+                    measure(&layout, node, links, gathered);
+                }
                 let choose = |links: &Vec<Link>| pruner.choose(&layout, links, &rows_of(links, gathered));
                 Ok((task.links.iter().map(choose).collect::<Vec<_>>(), task))
             };
@@ -115,14 +120,27 @@ impl<'a> Layer<'a> {
                     if !anchors {
                         continue;
                     }
-                    let parent = links.iter().take(LAYER_RATIO - 1).find(|link| {
-                        seniority(link.target) < seniority(node)
-                            && (children[link.target as usize] as usize) < layout.max_pinned()
-                    });
+                    let seniors = || {
+                        links
+                            .iter()
+                            .take(LAYER_RATIO - 1)
+                            .filter(|link| seniority(link.target) < seniority(node))
+                    };
+                    let has_room = |parent: u32| {
+                        children
+                            .get(parent as usize)
+                            .is_some_and(|count| (*count as usize) < layout.max_pinned())
+                    };
+                    // Where all the seniors are full, as hubs are, the last node that one of them took stands in.
+                    let parent = seniors()
+                        .map(|link| (link, link.target))
+                        .chain(seniors().map(|link| (link, youngest[link.target as usize])))
+                        .find(|(_, parent)| has_room(*parent));
                     match parent {
-                        Some(parent) => {
-                            children[parent.target as usize] += 1;
-                            requests.push(request(parent, -parent.length.abs()));
+                        Some((senior, parent)) => {
+                            children[parent as usize] += 1;
+                            youngest[senior.target as usize] = node;
+                            requests.push(Request { from: parent, to: node, length: -senior.length.abs() });
                         }
                         None => crate::error::push(&mut draft.roots, node)?,
                     }

@@ -17,7 +17,7 @@ use super::graph::{Graph, Root};
 use super::node::{Edge, Link, NodeId, pointing_at};
 use super::sets::Bitmap;
 use super::{DEFAULT_EF_CONSTRUCTION, DEFAULT_M, LAYER_RATIO, calibration};
-use crate::codec::Codec;
+use crate::codec::{Codec, Metric};
 use crate::index::Options;
 use crate::job::Job;
 use crate::spool::Spool;
@@ -35,15 +35,32 @@ struct Layer<'a> {
     lists: Lists<'a>,
     /// How many candidates each node considers.
     candidates: usize,
+    /// Under inner product, where the zero vector lies. Candidates are then the rows of the greatest products,
+    /// since the nearest may be just the shortest.
+    product_origin: Option<Vec<f32>>,
     /// The memory that the rows leave.
     memory: usize,
 }
 
 impl<'a> Layer<'a> {
-    fn new(graph: &'a Graph, lists: Lists<'a>, ef_construction: u32, job: &'a Job) -> Layer<'a> {
+    fn new(
+        graph: &'a Graph,
+        codec: &Codec,
+        lists: Lists<'a>,
+        ef_construction: u32,
+        job: &'a Job,
+    ) -> Layer<'a> {
         let held = if lists.rows.is_in_memory() { lists.rows.len() * lists.rows.stride() } else { 0 };
         let candidates = (ef_construction as usize).max(graph.layout.degree).max(LAYER_RATIO);
-        Layer { graph, job, lists, candidates, memory: job.memory.saturating_sub(held).max(job.memory / 2) }
+        let product_origin = codec.origin().filter(|_| codec.metric == Metric::Ip);
+        Layer {
+            graph,
+            job,
+            lists,
+            candidates,
+            product_origin,
+            memory: job.memory.saturating_sub(held).max(job.memory / 2),
+        }
     }
 
     /// Writes the nodes on new pages. Returns the records of the next layer, each pointing at its node here.
@@ -92,7 +109,7 @@ pub fn build(store: &dyn Store, codec: &Codec, rows: Spool, options: &Options, j
     let (mut rows, mut level): (Spool, u8) = (rows, 0);
     while !rows.is_empty() {
         let (lists, copies) = Lists::sort(codec, rows, level == 0, job)?;
-        rows = Layer::new(graph, lists, ef_construction, job).write(level, &copies)?;
+        rows = Layer::new(graph, codec, lists, ef_construction, job).write(level, &copies)?;
         if rows.len() == 1 {
             let top = Tid::read(&rows.read(0..1)?).0 as NodeId;
             graph.edit_root(|root| root.add_entrance(top, level))?;
@@ -138,7 +155,7 @@ pub fn relink(graph: &Graph, codec: &Codec, doomed: &Bitmap, job: &Job) -> Resul
             graph.replace_edges(nodes, is_unwanted)
         })
     };
-    Layer::new(graph, lists, Root::read(graph.store)?.ef_construction, job)
+    Layer::new(graph, codec, lists, Root::read(graph.store)?.ef_construction, job)
         .link(false, work, finish)
         .map(drop)
 }

@@ -10,6 +10,7 @@ use crate::rows::{HEAD_BYTES, Row, Rows};
 use crate::space::Space;
 use crate::spool::ranges;
 use std::ops::Range;
+use vector_ann_kernels::int8;
 use vector_ann_kernels::panel::Panel;
 use vector_ann_kernels::select::sortable;
 
@@ -30,10 +31,22 @@ impl Batch {
 
     /// The rows may be sketches already.
     pub fn of_sketches(rows: &Rows, width: usize) -> Batch {
+        Batch::favouring(rows, width, |_| 0.0)
+    }
+
+    /// The rows rank by their products: a squared distance less the row's squared length.
+    fn by_product(rows: &Rows, origin: &[f32]) -> Batch {
+        Batch::favouring(rows, sketch::width(rows.width()), |row| {
+            int8::l2_squared(origin, row.code, row.scale)
+        })
+    }
+
+    fn favouring(rows: &Rows, width: usize, favour: impl Fn(Row) -> f32) -> Batch {
         let mut panel = Panel::new(width, rows.len());
-        panel.extend(
-            rows.iter().map(|row| sketch::of(row, width)).map(|row| (row.code, row.scale, row.norm_squared)),
-        );
+        panel.extend(rows.iter().map(|row| {
+            let sketch = sketch::of(row, width);
+            (sketch.code, sketch.scale, sketch.norm_squared - favour(row))
+        }));
         Batch::Panel(panel)
     }
 
@@ -161,7 +174,7 @@ impl Layer<'_> {
             true => (chunk.len() / (4 * job.threads())).clamp(256, 4096).min((1 << 22) / stride),
             false => ((1 << 19) / stride).clamp(24, 256),
         };
-        let (probes, candidates) = (self.probes(), self.candidates);
+        let (probes, candidates, origin) = (self.probes(), self.candidates, self.product_origin.as_deref());
         let part = |rows: Range<usize>| {
             let homes: Vec<usize> = rows.clone().map(|row| self.lists.list_of(chunk.start + row)).collect();
             (chunk.start + rows.start, &records[rows.start * stride..rows.end * stride], homes)
@@ -185,7 +198,12 @@ impl Layer<'_> {
                 loaded.push((list, rows.start, self.lists.rows.read(rows)?));
             }
             let mut batches = job.map(loaded, |(list, first, records)| {
-                Ok((list, first, Batch::new(space, Rows::from_records(stride, records.into_owned()))))
+                let rows = Rows::from_records(stride, records.into_owned());
+                let batch = match origin {
+                    Some(origin) => Batch::by_product(&rows, origin),
+                    None => Batch::new(space, rows),
+                };
+                Ok((list, first, batch))
             })?;
             batches.sort_unstable_by_key(|batch| batch.0);
             job.for_each(&mut groups, |group| {
