@@ -128,7 +128,7 @@ class Ways:
         yield "a distance with no index", self.prepared(unindexed, 2)
 
     def writes(self) -> Iterator[tuple[str, float]]:
-        """They are rolled back. Each run takes other rows, since a copy of one is quicker to add."""
+        """They are rolled back. Each run takes other rows, since a copy is quicker to add."""
         fresh = np.random.default_rng().permutation(self.data.queries[QUERIES:])[: 2 * WRITES]
 
         def copy() -> None:
