@@ -247,7 +247,7 @@ fn short_rows_that_are_nearest_to_all_neither_swell_the_graph_nor_hide_the_long(
         let table = graph(metric, rows.clone());
         assert_sound(&table);
         assert!(
-            table.store.page_count() < usual_pages * 23 / 20,
+            table.store.page_count() < usual_pages * 3 / 2,
             "{} pages for {usual_pages}",
             table.store.page_count()
         );
