@@ -349,3 +349,17 @@ def test_every_simd_level_gives_the_same_answer(db):
         db.execute(f"SET vector_ann.simd = {level}")
         answers.append(rows(db, f"SELECT id, v <=> {QUERIES[9]} FROM t ORDER BY 2 LIMIT 30"))
     assert answers[0] == answers[1] == answers[2]
+
+
+@pytest.mark.parametrize("index", ["ivfpq", "hnsw"])
+def test_a_threshold_ends_the_search_of_a_large_table(db, index):
+    search = "SELECT n FROM line WHERE v <-> '[0,0,0]' < 3.5 ORDER BY v <-> '[0,0,0]' LIMIT 50"
+    with db.transaction(force_rollback=True):
+        db.execute(f"""
+            CREATE TABLE line AS
+                SELECT n, ARRAY[n, 0, 0]::vector(3) AS v FROM generate_series(1, 60000) n;
+            CREATE INDEX ON line USING {index} (v vector_l2_ops);
+            ANALYZE line""")
+        assert rows(db, search) == [(1,), (2,), (3,)]
+        [([told],)] = rows(db, f"EXPLAIN (ANALYZE, BUFFERS, FORMAT json) {search}")
+        assert told["Plan"]["Shared Hit Blocks"] < 150

@@ -20,6 +20,8 @@ use vector_ann_search::{Result, Tid, Value};
 
 /// A table that takes less than this to read is read on an estimate alone: a wrong one costs little.
 const SMALL_NANOS: f64 = 150_000.0;
+/// The most that is spent on making sure of a threshold, whose purpose is to end a search early.
+const SURE_NANOS: f64 = 600_000.0;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Strategy {
@@ -232,8 +234,8 @@ impl Search {
             }
             // Only an exact search can tell that no more rows lie within a radius.
             let (prices, fallback) = (sources.spec.prices, self.fallback(sources));
-            match self.ranker.as_mut().filter(|ranker| !ranker.is_exact() && self.request.radius.is_finite())
-            {
+            let makes_sure = self.request.radius.is_finite() && prices.sweep().min(fallback) < SURE_NANOS;
+            match self.ranker.as_mut().filter(|ranker| makes_sure && !ranker.is_exact()) {
                 Some(_) if fallback < prices.sweep() => return self.move_on(sources),
                 Some(ranker) => ranker.turn_exact()?,
                 None => {
