@@ -104,6 +104,20 @@ def test_a_single_foreign_table(foreign, db):
     assert "LIMIT" not in plan(db, SEARCH.replace("items", "items_1") + " FOR UPDATE")
 
 
+@pytest.mark.parametrize(
+    "targets",
+    [
+        "SELECT id, v FROM @ ORDER BY id LIMIT 20",
+        "SELECT id, v FROM @ ORDER BY id OFFSET 7000",
+        "SELECT * FROM (SELECT id, v FROM (SELECT * FROM @) a ORDER BY id LIMIT 20) b",
+        "(SELECT id, v FROM @ ORDER BY id LIMIT 20) UNION ALL SELECT id, v FROM @ WHERE id > 23000",
+    ],
+)
+def test_a_limit_that_postgres_fdw_sends_holds_for_the_targets(db, targets):
+    db.execute("CREATE TEMP TABLE copied AS SELECT * FROM items_1")
+    assert joins_alike(db, targets, on_shards=False, table="items_1", oracle="copied")
+
+
 def test_lateral_joins_ask_again_for_each_row(foreign, db):
     db.execute(EXACT)
     for where in ("t.id <> q.id", "t.tenant = q.tenant", "t.id = 7 * q.id", "q.id > 12"):

@@ -36,10 +36,26 @@ pub struct Shards<'a> {
     foreign: Vec<ForeignTable>,
 }
 
+/// Whether a SELECT that reads `table` has a LIMIT or an OFFSET. postgres_fdw may then have made that a part of
+/// its scan, which shows in nothing but the scan's SQL.
+fn is_limited(side: &Select, table: Oid) -> bool {
+    // SAFETY: it only reads the query.
+    unsafe {
+        let is_table = |node: *mut Node| {
+            downcast::<pg_sys::RangeTblEntry>(node).is_some_and(|entry| entry.relid == table)
+        };
+        contains(side.query.cast(), &|node| {
+            downcast::<pg_sys::Query>(node)
+                .is_some_and(|query| !query.limitCount.is_null() || !query.limitOffset.is_null())
+                && contains(node, &is_table)
+        })
+    }
+}
+
 impl ForeignTable {
     /// # Safety
     /// `scan` is a foreign scan of one table that has begun, and returns a key and a vector.
-    unsafe fn of(scan: &ScanState, has_policies: bool) -> Option<ForeignTable> {
+    unsafe fn of(scan: &ScanState, side: &Select, has_policies: bool) -> Option<ForeignTable> {
         // SAFETY: the caller's promise. postgres_fdw keeps the conditions that it sends, to test rows again.
         unsafe {
             let (plan, oid) =
@@ -53,7 +69,7 @@ impl ForeignTable {
             #[cfg(not(feature = "pg15"))]
             let user = plan.checkAsUser;
             // The shard may test conditions in any order, and a user's own could tell of a row that a policy hides.
-            if has_policies && pg_sys::contain_leaked_vars(condition) {
+            if has_policies && pg_sys::contain_leaked_vars(condition) || is_limited(side, oid) {
                 return None;
             }
             Shippable::of(oid)?
@@ -98,7 +114,7 @@ impl<'a> Shards<'a> {
                 downcast::<pg_sys::RangeTblEntry>(node).is_some_and(|entry| !entry.securityQuals.is_null())
             });
             let foreign: Vec<_> =
-                scans.iter().map(|scan| ForeignTable::of(scan, has_policies)).collect::<Option<_>>()?;
+                scans.iter().map(|scan| ForeignTable::of(scan, side, has_policies)).collect::<Option<_>>()?;
             let has_shards =
                 !foreign.is_empty() || citus::splits(&*side.query) && citus::reads_shards(side.query);
             // A key comes back as text, which an anonymous row cannot be read from.
