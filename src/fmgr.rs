@@ -1,5 +1,6 @@
 //! Functions that SQL can call.
 
+use crate::error::Whole;
 use crate::types::datum::Scratch;
 use pgrx::pg_sys::{self, Datum, FunctionCallInfo, Oid};
 use std::ffi::CStr;
@@ -54,14 +55,19 @@ macro_rules! sql_functions {
 
 /// pgrx's guard, entered only once something has gone wrong, so that a good call pays nothing.
 #[inline(always)]
-pub(crate) fn guarded(body: impl FnOnce() -> Datum) -> Datum {
+pub(crate) fn guarded<T>(body: impl FnOnce() -> T) -> T {
     #[cold]
-    fn report(panic: Box<dyn std::any::Any + Send>) -> Datum {
+    fn report(panic: Box<dyn std::any::Any + Send>) -> ! {
         // SAFETY: the frames between here and PostgreSQL hold nothing to drop, so it may jump over them.
-        unsafe { pg_sys::panic::pgrx_extern_c_guard(|| resume_unwind(panic)) }
+        unsafe {
+            match panic.downcast::<Whole>().map(|whole| *whole) {
+                Ok(whole) => whole.throw(),
+                Err(panic) => pg_sys::panic::pgrx_extern_c_guard(|| resume_unwind(panic)),
+            }
+        }
     }
     match catch_unwind(AssertUnwindSafe(body)) {
-        Ok(datum) => datum,
+        Ok(value) => value,
         Err(panic) => report(panic),
     }
 }
@@ -77,6 +83,35 @@ impl Call {
     pub unsafe fn argument(self, at: usize) -> pg_sys::NullableDatum {
         // SAFETY: the caller's promise.
         unsafe { *(&raw const (*self.0).args).cast::<pg_sys::NullableDatum>().add(at) }
+    }
+}
+
+/// The rows of a function that returns a set.
+pub struct RowSet(*const pg_sys::ReturnSetInfo);
+
+impl RowSet {
+    /// # Safety
+    /// The function returns a set, whose columns have the types of the values that are added.
+    pub unsafe fn new(call: Call) -> RowSet {
+        // SAFETY: the caller's promise. A set of plain values has no row type of its own.
+        unsafe {
+            let result = pg_sys::get_func_rettype((*(*call.0).flinfo).fn_oid);
+            let flags = if result == pg_sys::RECORDOID { 0 } else { pg_sys::MAT_SRF_USE_EXPECTED_DESC };
+            pg_sys::InitMaterializedSRF(call.0, flags);
+            RowSet((*call.0).resultinfo.cast())
+        }
+    }
+
+    /// The set keeps a copy.
+    #[inline]
+    pub fn add<const N: usize>(&self, row: [Option<Datum>; N]) {
+        let (mut values, mut nulls) =
+            (row.map(|value| value.unwrap_or(Datum::null())), row.map(|value| value.is_none()));
+        // SAFETY: the promise made to `new`.
+        unsafe {
+            let set = &*self.0;
+            pg_sys::tuplestore_putvalues(set.setResult, set.setDesc, values.as_mut_ptr(), nulls.as_mut_ptr());
+        }
     }
 }
 

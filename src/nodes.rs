@@ -1,8 +1,8 @@
-//! PostgreSQL's lists, nodes and memory contexts.
+//! PostgreSQL's lists, nodes, strings and memory contexts.
 
 use pgrx::pg_sys::{self, List, Node, NodeTag};
 use pgrx::{PgMemoryContexts, pg_guard};
-use std::ffi::c_void;
+use std::ffi::{CStr, c_char, c_void};
 use std::ptr::null_mut;
 
 /// A node type with a tag of its own.
@@ -170,6 +170,27 @@ pub unsafe fn contains(tree: *mut Node, mut test: &dyn Fn(*mut Node) -> bool) ->
     }
     // SAFETY: the caller's promise.
     unsafe { walk(tree, (&raw mut test).cast()) }
+}
+
+/// What a plan node has returned, unless that stands for the end of its rows.
+///
+/// # Safety
+/// `slot` is null or a slot.
+#[inline]
+pub unsafe fn filled(slot: *mut pg_sys::TupleTableSlot) -> Option<*mut pg_sys::TupleTableSlot> {
+    // SAFETY: the caller's promise.
+    unsafe { slot.as_ref() }
+        .is_some_and(|row| row.tts_flags as u32 & pg_sys::TTS_FLAG_EMPTY == 0)
+        .then_some(slot)
+}
+
+/// Names and SQL are handled as bytes, since they are in the database's encoding.
+///
+/// # Safety
+/// `text` is a string that lasts for `'a`.
+pub unsafe fn bytes<'a>(text: *const c_char) -> &'a [u8] {
+    // SAFETY: the caller's promise.
+    unsafe { CStr::from_ptr(text) }.to_bytes()
 }
 
 /// Keeps `value` until the current memory context is reset, which an error does too.

@@ -24,18 +24,23 @@ impl Lines {
     }
 
     pub fn text(&self, label: &str, text: &str) {
+        self.name(label, &c_string(text));
+    }
+
+    /// `name` is in the database's encoding.
+    pub fn name(&self, label: &str, name: &CStr) {
         // SAFETY: the promise made to `new`; PostgreSQL copies the texts.
-        unsafe { pg_sys::ExplainPropertyText(c_string(label).as_ptr(), c_string(text).as_ptr(), self.out) };
+        unsafe { pg_sys::ExplainPropertyText(c_string(label).as_ptr(), name.as_ptr(), self.out) };
     }
 
     pub fn count(&self, label: &str, count: usize) {
-        // SAFETY: as in `text`.
+        // SAFETY: as in `name`.
         unsafe { pg_sys::ExplainPropertyInteger(c_string(label).as_ptr(), null(), count as i64, self.out) };
     }
 
     pub fn number(&self, label: &str, number: f64, decimals: i32, unit: Option<&CStr>) {
         let unit = unit.map_or(null(), CStr::as_ptr);
-        // SAFETY: as in `text`.
+        // SAFETY: as in `name`.
         unsafe { pg_sys::ExplainPropertyFloat(c_string(label).as_ptr(), unit, number, decimals, self.out) };
     }
 

@@ -6,6 +6,8 @@ mod table;
 pub use explain::Lines;
 pub use table::{Hit, prepare_table_scan};
 
+use crate::error::keeping_errors_whole;
+use crate::fmgr::guarded;
 use crate::nodes::{cells, items, list_of, owned_by_context};
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, CustomPath, CustomScanState, List, PlanState, PlannerInfo, RelOptInfo};
@@ -24,12 +26,13 @@ type Plan = unsafe extern "C-unwind" fn(
     *mut List,
 ) -> *mut pg_sys::Plan;
 
+/// Those that run the node need no guard of their own.
 pub struct Callbacks {
     pub plan: Plan,
-    pub begin: unsafe extern "C-unwind" fn(*mut CustomScanState, *mut pg_sys::EState, i32),
-    pub next: unsafe extern "C-unwind" fn(*mut CustomScanState) -> *mut pg_sys::TupleTableSlot,
-    pub rescan: unsafe extern "C-unwind" fn(*mut CustomScanState),
-    pub end: unsafe extern "C-unwind" fn(*mut CustomScanState),
+    pub begin: unsafe fn(*mut CustomScanState, *mut pg_sys::EState, i32),
+    pub next: unsafe fn(*mut CustomScanState) -> *mut pg_sys::TupleTableSlot,
+    pub rescan: unsafe fn(*mut CustomScanState),
+    pub end: unsafe fn(*mut CustomScanState),
     pub explain:
         Option<unsafe extern "C-unwind" fn(*mut CustomScanState, *mut List, *mut pg_sys::ExplainState)>,
 }
@@ -41,6 +44,7 @@ pub struct Methods {
     plan: pg_sys::CustomScanMethods,
     run: pg_sys::CustomExecMethods,
     path: pg_sys::CustomPathMethods,
+    callbacks: Callbacks,
 }
 // SAFETY: it never changes, and its pointers are to statics.
 unsafe impl Sync for Methods {}
@@ -54,10 +58,10 @@ impl Methods {
             },
             run: pg_sys::CustomExecMethods {
                 CustomName: name.as_ptr(),
-                BeginCustomScan: Some(callbacks.begin),
-                ExecCustomScan: Some(callbacks.next),
-                EndCustomScan: Some(callbacks.end),
-                ReScanCustomScan: Some(callbacks.rescan),
+                BeginCustomScan: Some(begin),
+                ExecCustomScan: Some(next),
+                EndCustomScan: Some(end),
+                ReScanCustomScan: Some(rescan),
                 ExplainCustomScan: callbacks.explain,
                 // SAFETY: every other field is an optional callback, for which zeros mean none.
                 ..unsafe { std::mem::zeroed() }
@@ -67,6 +71,7 @@ impl Methods {
                 PlanCustomPath: Some(callbacks.plan),
                 ReparameterizeCustomPathByChild: None,
             },
+            callbacks,
         }
     }
 
@@ -84,6 +89,25 @@ impl Methods {
         unsafe { pg_sys::RegisterCustomScanMethods(self.of_plan()) };
     }
 }
+
+/// Defines what the executor calls for one of the [`Callbacks`] that may run a user's code.
+macro_rules! entry {
+    ($name:ident($($argument:ident: $type:ty),*) $(-> $out:ty)?) => {
+        unsafe extern "C-unwind" fn $name(node: *mut CustomScanState, $($argument: $type),*) $(-> $out)? {
+            // SAFETY: the plan's methods came from `Methods::of_plan`, and the arguments are the executor's.
+            let run = || unsafe {
+                let methods = (*(*node).ss.ps.plan.cast::<pg_sys::CustomScan>()).methods.cast::<Methods>();
+                ((*methods).callbacks.$name)(node, $($argument),*)
+            };
+            guarded(|| keeping_errors_whole(run))
+        }
+    };
+}
+
+entry!(begin(executor: *mut pg_sys::EState, flags: i32));
+entry!(next() -> *mut pg_sys::TupleTableSlot);
+entry!(rescan());
+entry!(end());
 
 /// A node's state as PostgreSQL sees it, and ours.
 #[repr(C)]

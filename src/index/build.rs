@@ -1,6 +1,8 @@
 //! CREATE INDEX.
 
 use super::{IndexRelation, OrRaise, options};
+use crate::error::keeping_errors_whole;
+use crate::fmgr::guarded;
 use crate::storage::{Detoaster, Work, tid_of, with_job};
 use crate::types::Kind;
 use pgrx::pg_guard;
@@ -76,14 +78,13 @@ fn new_builder<'a>(index: IndexRelation, store: Rc<dyn Store>, job: &'a Job) -> 
     Builder::new(store, index.algorithm(), index.distance().metric, options::of(index), job)
 }
 
-#[pg_guard]
 pub unsafe extern "C-unwind" fn build(
     table: pg_sys::Relation,
     index: pg_sys::Relation,
     info: *mut pg_sys::IndexInfo,
 ) -> *mut pg_sys::IndexBuildResult {
     // SAFETY: both relations are open, and `reader` outlives the scan that calls back with it.
-    with_job(Work::Build, |job| unsafe {
+    let build = |job: &Job| unsafe {
         let index = IndexRelation::own(index);
         let (builder, kind) = (new_builder(index, Rc::new(index.buffers()), job), index.distance().kind);
         let mut reader = Reader { index, job, builder, kind, detoaster: Detoaster::new(), rows: 0 };
@@ -104,7 +105,8 @@ pub unsafe extern "C-unwind" fn build(
         let result = pg_sys::palloc(size_of::<pg_sys::IndexBuildResult>()).cast::<pg_sys::IndexBuildResult>();
         result.write(pg_sys::IndexBuildResult { heap_tuples: rows, index_tuples: reader.rows as f64 });
         result
-    })
+    };
+    guarded(|| keeping_errors_whole(|| with_job(Work::Build, build)))
 }
 
 /// Writes what an unlogged index becomes after a crash.

@@ -36,7 +36,7 @@ impl Distance {
     }
 
     /// The function behind an operator family's ordering operator.
-    pub fn function_of_family(family: Oid, input: Oid) -> Option<Oid> {
+    fn function_of_family(family: Oid, input: Oid) -> Option<Oid> {
         // SAFETY: catalog look-ups.
         unsafe {
             let operator = pg_sys::get_opfamily_member(family, input, input, 1);

@@ -17,6 +17,7 @@ use crate::settings::{HNSW_EF_SEARCH, IVFFLAT_PROBES, IVFPQ_PROBES, TARGET_RECAL
 use crate::storage::Buffers;
 use pgrx::pg_sys::{self, Oid};
 use pgrx::{GucSetting, pg_guard};
+use std::ffi::{CStr, CString};
 use std::ptr::fn_addr_eq;
 use std::rc::Rc;
 use vector_ann_search::index::{Effort, Index, MethodId};
@@ -106,9 +107,14 @@ impl IndexRelation {
         unsafe { IndexRelation::new(relation) }.expect("the index is ours")
     }
 
+    /// For messages.
     pub fn name(self) -> String {
-        // SAFETY: the index is open.
-        pgrx::name_data_to_str(unsafe { &(*(*self.relation).rd_rel).relname }).to_owned()
+        crate::error::shown(&self.name_as_stored())
+    }
+
+    pub fn name_as_stored(self) -> CString {
+        // SAFETY: the index is open, and a name ends in a zero byte.
+        unsafe { CStr::from_ptr((*(*self.relation).rd_rel).relname.data.as_ptr()) }.to_owned()
     }
 
     pub fn distance(self) -> Distance {

@@ -134,7 +134,7 @@ unsafe extern "C-unwind" fn parse<const METHOD: usize>(options: Datum, validate:
         }
         .into()
     };
-    crate::fmgr::guarded(parse).cast_mut_ptr()
+    crate::fmgr::guarded::<Datum>(parse).cast_mut_ptr()
 }
 
 pub fn of(index: IndexRelation) -> Options {

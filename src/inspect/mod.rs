@@ -6,7 +6,8 @@ mod queries;
 mod recall;
 mod refine;
 
-use crate::fmgr::Call;
+use crate::error::shown;
+use crate::fmgr::{Call, RowSet};
 use crate::index::IndexRelation;
 use pgrx::pg_sys::{self, Datum, Oid};
 
@@ -38,11 +39,7 @@ impl Opened {
         // SAFETY: catalog look-ups. The table is locked before its index, as everywhere.
         unsafe {
             let name = pg_sys::get_rel_name(index);
-            let name = if name.is_null() {
-                index.to_string().into()
-            } else {
-                std::ffi::CStr::from_ptr(name).to_string_lossy()
-            };
+            let name = if name.is_null() { index.to_string() } else { shown(std::ffi::CStr::from_ptr(name)) };
             let refuse = |hint: &str| -> ! {
                 raise!(ERRCODE_WRONG_OBJECT_TYPE, "\"{name}\" is not an hnsw or ivfpq index"; hint: "{hint}")
             };
@@ -126,14 +123,7 @@ unsafe fn return_rows<const N: usize>(
     rows: impl IntoIterator<Item = [Option<Datum>; N]>,
 ) -> Datum {
     // SAFETY: the caller's promise.
-    unsafe {
-        pg_sys::InitMaterializedSRF(call.0, 0);
-        let out = &*(*call.0).resultinfo.cast::<pg_sys::ReturnSetInfo>();
-        for row in rows {
-            let (mut values, mut nulls) =
-                (row.map(|value| value.unwrap_or(Datum::null())), row.map(|value| value.is_none()));
-            pg_sys::tuplestore_putvalues(out.setResult, out.setDesc, values.as_mut_ptr(), nulls.as_mut_ptr());
-        }
-    }
+    let set = unsafe { RowSet::new(call) };
+    rows.into_iter().for_each(|row| set.add(row));
     Datum::null()
 }

@@ -1,5 +1,6 @@
 //! The arguments of `knn_join` and its relatives, checked.
 
+use crate::error::shown;
 use crate::fmgr::Call;
 use crate::settings::TARGET_RECALL;
 use pgrx::pg_sys::{self, Datum, Oid};
@@ -120,7 +121,7 @@ impl Reader {
     /// NULL stands for the first choice. The hint names the first `listed` of them.
     fn choice<T: Copy>(&mut self, name: &str, choices: &[(&str, T)], listed: usize) -> T {
         let Some(typed) = self.text() else { return choices[0].1 };
-        let typed = typed.to_string_lossy();
+        let typed = shown(&typed);
         choices.iter().find(|choice| choice.0.eq_ignore_ascii_case(typed.trim())).map(|choice| choice.1).unwrap_or_else(|| {
             let names: Vec<_> = choices[..listed].iter().map(|choice| format!("'{}'", choice.0)).collect();
             raise!(ERRCODE_INVALID_PARAMETER_VALUE, "unknown {name} \"{typed}\""; hint: "Use one of {}.", names.join(", "))

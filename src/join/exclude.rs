@@ -11,17 +11,30 @@ pub fn with_spare_rows(settings: Settings, k: usize) -> Settings {
     Settings { k, recall: 1.0 - (1.0 - settings.recall) * settings.k as f32 / k as f32, ..settings }
 }
 
-/// An answer of fewer than `asked` rows holds every target. Where any other is left with fewer than it
-/// wants, as when several targets have its key, the query is asked again for more.
+/// How far down the order of its targets each answer goes.
+#[derive(Clone, Copy)]
+pub enum Depth {
+    /// So many rows were asked for. An answer with fewer holds every target.
+    Asked(usize),
+    /// A graph's answers have what rows it found, and there may be more however few those are.
+    Unknown,
+}
+
+/// Where an answer is left with fewer rows than are wanted, as when several targets have its key, and there may
+/// be more, the query is asked again.
 pub fn exclude(
     answers: &mut [Vec<Found>],
-    mut asked: usize,
+    depth: Depth,
     queries: &Queries,
     wanted: Settings,
     job: &Job,
     is_self: impl Fn(usize, Key) -> bool,
     mut ask: impl FnMut(&Queries, Settings) -> Vec<Vec<Found>>,
 ) {
+    let mut asked = match depth {
+        Depth::Asked(rows) => rows,
+        Depth::Unknown => 0,
+    };
     let is_short = |at: usize, answer: &mut Vec<Found>, asked: usize| {
         job.host.poll();
         let was_full = answer.len() >= asked;

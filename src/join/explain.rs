@@ -35,9 +35,11 @@ pub fn row_of(outcome: &Outcome, result_rows: usize, total: Duration) -> [Option
     // The index holds hidden rows too, so the work done in it would tell of them.
     let work = |amount: Option<Datum>| amount.filter(|_| !hides_rows);
     let phase = |(name, time): &(&str, Duration)| format!("\"{name}\": {}", milliseconds(*time));
+    // A `bytea` is stored as text is, and names are in the database's encoding.
+    let names: Vec<_> = indexes.iter().map(|name| name.as_bytes()).collect();
     [
         text(plan_of(report, *hides_rows)),
-        text(indexes.join(", ")),
+        Some(names.join(&b", "[..])).filter(|names| !names.is_empty()).into_datum(),
         count(report.queries),
         count(report.targets).filter(|_| report.targets > 0),
         count(result_rows),

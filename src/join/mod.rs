@@ -1,9 +1,11 @@
 //! `knn_join`, `knn_graph` and `knn_join_explain`.
 
 pub mod arguments;
+mod batches;
 mod exclude;
 pub mod explain;
 mod indexed;
+pub mod joiner;
 pub mod keys;
 pub mod partitions;
 mod run;
@@ -15,48 +17,16 @@ pub mod targets;
 
 pub use exclude::with_spare_rows;
 
-pub use select::parse_select;
-
-use crate::fmgr::Call;
+use crate::fmgr::{Call, RowSet};
 use arguments::{Arguments, KeyTypes};
-use pgrx::pg_sys::{self, Datum};
+use pgrx::pg_sys::Datum;
 use std::time::Instant;
-
-/// The rows of a function that returns a set.
-struct Output(*const pg_sys::ReturnSetInfo);
-
-impl Output {
-    /// # Safety
-    /// The function returns a set, whose columns have the types of the values that are added.
-    unsafe fn new(call: Call) -> Output {
-        // SAFETY: the caller's promise.
-        unsafe {
-            pg_sys::InitMaterializedSRF(call.0, 0);
-            Output((*call.0).resultinfo.cast())
-        }
-    }
-
-    #[inline]
-    fn add<const N: usize>(&self, row: [Option<Datum>; N]) {
-        let (mut values, mut nulls) =
-            (row.map(|value| value.unwrap_or(Datum::null())), row.map(|value| value.is_none()));
-        // SAFETY: the promise made to `new`.
-        unsafe {
-            pg_sys::tuplestore_putvalues(
-                (*self.0).setResult,
-                (*self.0).setDesc,
-                values.as_mut_ptr(),
-                nulls.as_mut_ptr(),
-            )
-        };
-    }
-}
 
 /// # Safety
 /// The function has the arguments that `read` takes, and returns a set of two keys, a distance and a rank.
 unsafe fn return_pairs(call: Call, read: unsafe fn(Call, KeyTypes) -> Arguments, keys: KeyTypes) -> Datum {
     // SAFETY: the caller's promise.
-    let (arguments, output) = unsafe { (read(call, keys), Output::new(call)) };
+    let (arguments, output) = unsafe { (read(call, keys), RowSet::new(call)) };
     run::run(&arguments, &mut |query, target, distance, rank| {
         output.add([query, target, Some(distance.to_bits().into()), Some(rank.into())])
     });
@@ -83,7 +53,7 @@ sql_functions! {
 
     fn knn_join_explain(call: Call) -> Datum {
         // SAFETY: its SQL declaration has `knn_join`'s arguments and the columns of `explain::row_of`.
-        let (arguments, output) = unsafe { (Arguments::of_join(call, KeyTypes::Any), Output::new(call)) };
+        let (arguments, output) = unsafe { (Arguments::of_join(call, KeyTypes::Any), RowSet::new(call)) };
         let (start, mut rows) = (Instant::now(), 0);
         let outcome = run::run(&arguments, &mut |_, _, _, _| rows += 1);
         output.add(explain::row_of(&outcome, rows, start.elapsed()));

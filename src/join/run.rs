@@ -1,20 +1,24 @@
 //! Runs the two SELECTs, and hands their rows to the join a batch at a time.
 
 use super::arguments::Arguments;
-use super::exclude::{exclude, with_spare_rows};
+use super::batches::Batches;
+use super::exclude::{Depth, exclude, with_spare_rows};
+use super::joiner::{Access, Joiner};
 use super::keys::{Equality, Keys};
-use super::partitions::{Partitions, with_share_of_time};
 use super::running::Running;
 use super::select::Select;
 use super::stored::Stored;
 use super::targets::Targets;
-use crate::index::{IndexRelation, OrRaise, run_on};
+use crate::error::keeping_errors_whole;
+use crate::index::OrRaise;
 use crate::nodes::Changed;
 use crate::storage::{Work, with_job};
 use pgrx::pg_sys::{self, Datum};
+use std::ffi::CString;
 use std::time::Instant;
 use vector_ann_search::index::Found;
-use vector_ann_search::join::{Graph, Join, Key, Layout, Queries, Report, Settings, Source};
+use vector_ann_search::job::Job;
+use vector_ann_search::join::{Graph, Key, Layout, Queries, Report, Settings, Source};
 
 /// Takes a query's key, a target's key, their distance and the target's rank.
 pub type Emit<'a> = &'a mut dyn FnMut(Option<Datum>, Option<Datum>, f64, i32);
@@ -22,119 +26,132 @@ pub type Emit<'a> = &'a mut dyn FnMut(Option<Datum>, Option<Datum>, f64, i32);
 pub struct Outcome {
     pub report: Report,
     /// Those that the join could use.
-    pub indexes: Vec<String>,
+    pub indexes: Vec<CString>,
     pub hides_rows: bool,
 }
 
 pub fn run(arguments: &Arguments, emit: Emit) -> Outcome {
     // SAFETY: a transaction may always become read-only, and this one is put back as it was.
     let _read_only = unsafe { Changed::new(&raw mut pg_sys::XactReadOnly, true) };
-    let mut query_side = Select::parse(&arguments.queries);
-    let mut other_side = arguments.targets.as_ref().map(Select::parse);
-    query_side.agree(other_side.as_mut(), arguments.settings.metric);
-    let (target_side, is_graph) = (other_side.as_ref().unwrap_or(&query_side), other_side.is_none());
-    let layout = query_side.format.layout;
-    let equality = arguments.exclude_self.then(|| Equality::new(&query_side, target_side));
-    let wanted = arguments.settings;
-    let settings = if arguments.exclude_self { with_spare_rows(wanted, wanted.k + 1) } else { wanted };
-    with_job(Work::Join, |job| {
-        let mut query_rows = Running::start(&query_side, query_side.plan(false));
-        let (target_keys, other_keys) = (Keys::new(target_side, job), Keys::new(&query_side, job));
-        let query_keys = if is_graph { &target_keys } else { &other_keys };
-        let mut targets = Targets::new(target_side, settings.metric, &target_keys);
-        let (relation, index) = targets.index().unzip();
-        let mut partitions =
-            index.is_none().then(|| Partitions::find(target_side, settings.metric)).flatten();
-        // A graph reads its rows as both sides. Some other joins may pass over the targets again.
-        let must_store = if is_graph {
-            !targets.is_repeatable() && partitions.is_none()
-        } else {
-            (arguments.exclude_self || layout != Layout::Dense) && target_side.is_volatile()
-        };
-        let stored = must_store.then(|| {
-            let mut rows = Running::start(target_side, target_side.plan(false));
-            (Stored::new(&mut rows, &target_keys, job), rows.close()).0
-        });
-        let (relation, index) = relation.zip(index).filter(|_| !must_store).unzip();
-        let indexes = relation.into_iter().chain(partitions.iter().flat_map(Partitions::indexes));
-        let indexes = indexes.map(IndexRelation::name).collect();
+    keeping_errors_whole(|| {
+        let mut queries = Select::parse(&arguments.queries);
+        let mut other = arguments.targets.as_ref().map(Select::parse);
+        queries.agree(other.as_mut(), arguments.settings.metric);
+        let (targets, is_graph) = (other.as_ref().unwrap_or(&queries), other.is_none());
+        let equality = arguments.exclude_self.then(|| Equality::new(&queries, targets));
+        with_job(Work::Join, |job| {
+            let (target_keys, other_keys) = (&Keys::new(targets, job), &Keys::new(&queries, job));
+            let query_keys = if is_graph { target_keys } else { other_keys };
+            let (queries, wanted) = (&queries, arguments.settings);
+            Task { queries, targets, query_keys, target_keys, is_graph, equality, wanted, job }.run(emit)
+        })
+    })
+}
 
-        let mut stored_targets = stored.as_ref();
+struct Task<'a> {
+    queries: &'a Select<'a>,
+    targets: &'a Select<'a>,
+    query_keys: &'a Keys<'a>,
+    target_keys: &'a Keys<'a>,
+    /// The two sides are one.
+    is_graph: bool,
+    /// Given if a query's own key is to be left out.
+    equality: Option<Equality>,
+    wanted: Settings,
+    job: &'a Job<'a>,
+}
+
+impl<'a> Task<'a> {
+    fn run(&self, emit: Emit) -> Outcome {
+        let (Task { is_graph, wanted, job, .. }, layout) = (self, self.queries.format.layout);
+        let settings = if self.equality.is_some() { with_spare_rows(*wanted, wanted.k + 1) } else { *wanted };
+        let mut query_rows = Running::start(self.queries, self.queries.plan(false));
+        let mut targets = Targets::new(self.targets, settings.metric, self.target_keys);
+        let index = targets.index();
+        let mut access = Access::find(self.targets, index.as_ref(), &settings);
+        let stored = self.must_store(&targets, &access).then(|| self.store());
+        access.index.take_if(|_| stored.is_some());
+        let indexes = access.indexes().map(|index| index.name_as_stored()).collect();
+
+        let (mut stored_targets, mut own_time) = (stored.as_ref(), Report::default());
         let source: &mut dyn Source =
             if let Some(stored) = &mut stored_targets { stored } else { &mut targets };
-        let mut own_time = Report::default();
+        let find_graph = || Graph::find(*wanted, source, job, &mut own_time).or_raise(None);
         let graph =
-            (is_graph && layout == Layout::Dense).then(|| Graph::find(wanted, source, job, &mut own_time));
-        let mut graph = graph.and_then(|graph| graph.or_raise(None));
-        let mut join = Join::new(settings, source, index.as_ref(), job);
-        // SAFETY: the plan has been started.
-        join.expected_queries = unsafe { (*(*(*query_rows.description).plannedstmt).planTree).plan_rows };
-        let mut answer = |batch: &Queries, asked: Settings, is_last: bool| match &mut partitions {
-            Some(partitions) => {
-                let batches = (join.expected_queries - join.report.queries as f64) / batch.len() as f64;
-                let asked = with_share_of_time(asked, if is_last { 1.0 } else { batches.max(2.0).recip() });
-                partitions.join(batch, asked, &target_keys, job, &mut join.report)
-            }
-            None if asked.k == settings.k => run_on(relation, || join.run(batch, is_last)),
-            None => {
-                run_on(relation, || Join::new(asked, join.source(), index.as_ref(), job).run(batch, true))
-            }
-        };
-        let mut place = 0;
-        let mut next_query = |batch: &mut Queries| match stored.as_ref().filter(|_| is_graph) {
-            Some(stored) => stored.next(&mut place, batch),
-            None => {
-                query_rows.next_vector(query_keys).inspect(|_| batch.push(query_rows.vector()).or_raise(None))
-            }
-        };
-        let is_self = |query, target| {
-            equality.as_ref().is_some_and(|equal| equal.holds((query_keys, query), (&target_keys, target)))
-        };
+            (*is_graph && layout == Layout::Dense).then(|| self.targets.reading(find_graph)).flatten();
+        let mut joiner =
+            Joiner::new(settings, query_rows.expected_rows(), source, access, self.target_keys, job);
 
-        let (mut batch, mut ahead) = (Queries::new(layout), Queries::new(layout));
-        let mut pending = graph.is_none().then(|| next_query(&mut ahead)).flatten();
-        loop {
-            let (keys, mut answers, asked) = if let Some(graph) = &mut graph {
-                let Some((keys, answers)) = graph.next_batch(&mut batch).or_raise(None) else { break };
-                (keys, answers, 0)
-            } else {
-                let Some(first) = pending else { break };
-                let (start, mut keys) = (Instant::now(), vec![first]);
-                batch.clear();
-                batch.push(ahead.get(0)).or_raise(None);
-                while !batch.is_full(&settings, job.memory)
-                    && let Some(key) = next_query(&mut batch)
-                {
-                    keys.push(key);
-                }
-                ahead.clear();
-                pending = batch.is_full(&settings, job.memory).then(|| next_query(&mut ahead)).flatten();
+        let mut batch = Queries::new(layout);
+        if let Some(mut graph) = graph {
+            while let Some((keys, mut answers)) = graph.next_batch(&mut batch).or_raise(None) {
+                self.leave_out_own_keys(&keys, &batch, &mut answers, Depth::Unknown, &mut joiner);
+                own_time.timed("return rows", || self.emit(keys, answers, emit));
+            }
+        } else {
+            let mut place = 0;
+            let mut batches = Batches::new(layout, |batch| match stored.as_ref().filter(|_| *is_graph) {
+                Some(stored) => stored.next(&mut place, batch),
+                None => query_rows
+                    .next_vector(self.query_keys)
+                    .inspect(|_| batch.push(query_rows.vector()).or_raise(None)),
+            });
+            while !batches.is_exhausted() {
+                let (start, is_full) =
+                    (Instant::now(), |batch: &Queries| batch.is_full(&settings, job.memory));
+                let Some(keys) = self.queries.reading(|| batches.next(&mut batch, is_full)) else { break };
                 own_time.spent("read queries", start);
-                (keys, answer(&batch, settings, pending.is_none()), settings.k)
-            };
-            if arguments.exclude_self {
-                let is_self = |at: usize, target: Key| is_self(keys[at], target);
-                exclude(&mut answers, asked, &batch, wanted, job, is_self, |batch, asked| {
-                    answer(batch, asked, true)
-                });
+                let mut answers =
+                    self.targets.reading(|| joiner.answer(&batch, settings, batches.is_exhausted()));
+                self.leave_out_own_keys(&keys, &batch, &mut answers, Depth::Asked(settings.k), &mut joiner);
+                own_time.timed("return rows", || self.emit(keys, answers, emit));
             }
-            let start = Instant::now();
-            for (key, answer) in keys.into_iter().zip(answers) {
-                job.host.poll();
-                query_keys.with_value(key, |query| {
-                    for (rank, Found { distance, tid: target }) in (1..).zip(answer) {
-                        target_keys.with_value(target, |target| emit(query, target, distance, rank));
-                    }
-                });
-            }
-            own_time.spent("return rows", start);
         }
-        let mut report = std::mem::take(&mut join.report);
+        let mut report = joiner.close();
         report.phases.extend(own_time.phases);
-        drop(join);
-        partitions.into_iter().for_each(Partitions::close);
         targets.close();
         query_rows.close();
-        Outcome { report, indexes, hides_rows: target_side.hides_rows() }
-    })
+        Outcome { report, indexes, hides_rows: self.targets.hides_rows() }
+    }
+
+    /// Whether the targets may be read more than once, and could be other rows the next time.
+    fn must_store(&self, targets: &Targets, access: &Access) -> bool {
+        if self.is_graph {
+            return !targets.is_repeatable() && access.partitions.is_none();
+        }
+        (self.equality.is_some() || self.queries.format.layout != Layout::Dense) && self.targets.is_volatile()
+    }
+
+    fn store(&self) -> Stored<'a> {
+        let mut rows = Running::start(self.targets, self.targets.plan(false));
+        let stored = self.targets.reading(|| Stored::new(&mut rows, self.target_keys, self.job));
+        rows.close();
+        stored
+    }
+
+    fn leave_out_own_keys(
+        &self,
+        keys: &[Key],
+        batch: &Queries,
+        answers: &mut [Vec<Found>],
+        depth: Depth,
+        joiner: &mut Joiner,
+    ) {
+        let Some(equality) = &self.equality else { return };
+        let is_self =
+            |at: usize, target| equality.holds((self.query_keys, keys[at]), (self.target_keys, target));
+        let ask = |batch: &Queries, asked| self.targets.reading(|| joiner.answer(batch, asked, true));
+        exclude(answers, depth, batch, self.wanted, self.job, is_self, ask);
+    }
+
+    fn emit(&self, keys: Vec<Key>, answers: Vec<Vec<Found>>, emit: Emit) {
+        for (key, answer) in keys.into_iter().zip(answers) {
+            self.job.host.poll();
+            self.query_keys.with_value(key, |query| {
+                for (rank, Found { distance, tid: target }) in (1..).zip(answer) {
+                    self.target_keys.with_value(target, |target| emit(query, target, distance, rank));
+                }
+            });
+        }
+    }
 }

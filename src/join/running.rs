@@ -2,11 +2,12 @@
 
 use super::keys::Keys;
 use super::select::Select;
-use super::table::Reader;
-use crate::nodes::{Changed, downcast, in_context};
+use super::table::{Format, Reader};
+use crate::nodes::{Changed, downcast, filled, in_context};
 use crate::shards::{citus, naming};
 use crate::storage::{Heap, Row};
 use pgrx::pg_sys::{self, Datum, TupleTableSlot};
+use std::ffi::CStr;
 use std::ptr::null_mut;
 use vector_ann_search::join::Key;
 
@@ -21,20 +22,22 @@ pub struct Running {
 
 impl Running {
     pub fn start(side: &Select, plan: *mut pg_sys::PlannedStmt) -> Running {
-        Running::start_with(side, plan, null_mut())
+        Running::start_with(side.text, side.format, plan, null_mut())
     }
 
+    /// `text` is the plan's SQL, and outlasts the result. `format` is that of its vectors.
     pub fn start_with(
-        side: &Select,
+        text: &CStr,
+        format: Format,
         plan: *mut pg_sys::PlannedStmt,
         parameters: pg_sys::ParamListInfo,
     ) -> Running {
-        // SAFETY: the plan is the side's, and a function's caller has an active snapshot.
+        // SAFETY: the plan is the text's, and a function's caller has an active snapshot.
         unsafe {
             let (snapshot, nowhere) = (pg_sys::GetActiveSnapshot(), pg_sys::None_Receiver);
             let description = pg_sys::CreateQueryDesc(
                 plan,
-                side.text.as_ptr(),
+                text.as_ptr(),
                 snapshot,
                 null_mut(),
                 nowhere,
@@ -46,8 +49,13 @@ impl Running {
             naming::naming_connections(description, start);
             (*(*description).estate).es_direction = pg_sys::ScanDirection::ForwardScanDirection;
             let row_context = pg_sys::CreateExprContext((*description).estate);
-            Running { description, row_context, reader: Reader::new(side.format), has_run: false }
+            Running { description, row_context, reader: Reader::new(format), has_run: false }
         }
+    }
+
+    pub fn expected_rows(&self) -> f64 {
+        // SAFETY: the plan has been started.
+        unsafe { (*(*(*self.description).plannedstmt).planTree).plan_rows }
     }
 
     /// The plan's only node, if that is a sequential scan.
@@ -68,8 +76,7 @@ impl Running {
                 citus::run_subqueries(self.description);
             }
             let _context = in_context((*(*self.description).estate).es_query_cxt);
-            let row = pg_sys::ExecProcNode((*self.description).planstate);
-            row.as_ref().is_some_and(|row| row.tts_flags as u32 & pg_sys::TTS_FLAG_EMPTY == 0).then_some(row)
+            filled(pg_sys::ExecProcNode((*self.description).planstate))
         }
     }
 

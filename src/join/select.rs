@@ -5,13 +5,11 @@
 
 use super::arguments::Side;
 use super::table::Format;
+use crate::error::{amending_errors, append, shown};
 use crate::nodes::{Changed, contains, copy, downcast, items};
 use crate::types::Kind;
-use pgrx::PgTryBuilder;
-use pgrx::pg_sys::panic::CaughtError;
 use pgrx::pg_sys::{self, NodeTag, Oid, TargetEntry};
 use std::ffi::CStr;
-use std::panic::AssertUnwindSafe;
 use std::ptr::null_mut;
 use vector_ann_search::codec::Metric;
 use vector_ann_search::join::Layout;
@@ -38,23 +36,22 @@ pub unsafe fn columns(query: *mut pg_sys::Query) -> Vec<*mut TargetEntry> {
 
 pub fn type_name(type_oid: Oid) -> String {
     // SAFETY: a catalog look-up that returns a string.
-    unsafe { CStr::from_ptr(pg_sys::format_type_be(type_oid)) }.to_string_lossy().into_owned()
+    shown(unsafe { CStr::from_ptr(pg_sys::format_type_be(type_oid)) })
 }
 
-/// Says which argument a parser's error is about, since pgrx drops its position and its context.
+/// Says which argument a parser's error is about. Its position is in that text, and not in the statement.
 fn naming_argument<T>(name: &str, text: &CStr, parse: impl FnOnce() -> T) -> T {
-    let name_side = |caught| {
-        let CaughtError::PostgresError(error) = &caught else { caught.rethrow() };
-        let detail = error.detail().map(|detail| format!("{detail}\n")).unwrap_or_default();
-        let (text, hint) = (text.to_string_lossy(), error.hint().unwrap_or_default());
-        crate::error::raise(
-            error.sql_error_code(),
-            format_args!("{}", error.message()),
-            Some(format_args!("{detail}In {name}: {text}")),
-            error.hint().and(Some(format_args!("{hint}"))),
-        )
+    let amend = |report: &mut pg_sys::ErrorData| {
+        // SAFETY: it is one of a report's texts.
+        unsafe {
+            append(&mut report.detail, b"\n", &[b"In ", name.as_bytes(), b": ", text.to_bytes()].concat())
+        };
+        if report.cursorpos > 0 {
+            report.internalpos = std::mem::take(&mut report.cursorpos);
+            report.internalquery = text.as_ptr().cast_mut();
+        }
     };
-    PgTryBuilder::new(AssertUnwindSafe(parse)).catch_others(name_side).execute()
+    amending_errors(amend, parse)
 }
 
 /// The one SELECT that the argument `name` must be, which only reads, after rewriting.
@@ -129,6 +126,13 @@ impl<'a> Select<'a> {
             }
             Select { name, text, query, key_type: base, format: kind.into() }
         }
+    }
+
+    /// Runs `work`, which runs this side's plan, and says so in the context of any error that comes of that.
+    pub fn reading<T>(&self, work: impl FnOnce() -> T) -> T {
+        let line = || format!("while reading {}", self.name);
+        // SAFETY: it is one of a report's texts.
+        amending_errors(|report| unsafe { append(&mut report.context, b"\n", line().as_bytes()) }, work)
     }
 
     pub fn is_volatile(&self) -> bool {

@@ -4,7 +4,7 @@ use super::spec::Reading;
 use crate::custom_scan::{Callbacks, Methods, Node, begin_child, rescan_child, unpack};
 use crate::index::{Distance, OrRaise};
 use crate::join::table::Reader;
-use crate::nodes::{copy, items, new_node};
+use crate::nodes::{copy, filled, items, new_node};
 use crate::settings::JOIN_MEMORY;
 use crate::storage::Row;
 use pgrx::pg_guard;
@@ -117,8 +117,7 @@ unsafe extern "C-unwind" fn plan(
     }
 }
 
-#[pg_guard]
-unsafe extern "C-unwind" fn begin(node: *mut CustomScanState, executor: *mut pg_sys::EState, flags: i32) {
+unsafe fn begin(node: *mut CustomScanState, executor: *mut pg_sys::EState, flags: i32) {
     // SAFETY: `plan` made the plan, and the current memory context is the executor's.
     unsafe {
         let scan = &mut (*node).ss;
@@ -178,11 +177,10 @@ impl State {
         unsafe {
             self.clear();
             while self.batch.len() < self.size && self.batch.bytes < memory / 8 {
-                let row = pg_sys::ExecProcNode(self.child);
-                if row.as_ref().is_none_or(|row| row.tts_flags as u32 & pg_sys::TTS_FLAG_EMPTY != 0) {
+                let Some(row) = filled(pg_sys::ExecProcNode(self.child)) else {
                     self.is_exhausted = true;
                     break;
-                }
+                };
                 pg_sys::tuplestore_puttupleslot(self.rows, row);
                 let row = load(scan, row);
                 let vector = row.with(self.vector, |value| value.map(|value| self.reader.read(value)));
@@ -193,8 +191,7 @@ impl State {
     }
 }
 
-#[pg_guard]
-unsafe extern "C-unwind" fn next(node: *mut CustomScanState) -> *mut TupleTableSlot {
+unsafe fn next(node: *mut CustomScanState) -> *mut TupleTableSlot {
     // SAFETY: the node has begun, and the parameter is its own.
     unsafe {
         let (state, scan) = (Node::<State>::state(node), &mut (*node).ss);
@@ -216,8 +213,7 @@ unsafe extern "C-unwind" fn next(node: *mut CustomScanState) -> *mut TupleTableS
     }
 }
 
-#[pg_guard]
-unsafe extern "C-unwind" fn rescan(node: *mut CustomScanState) {
+unsafe fn rescan(node: *mut CustomScanState) {
     // SAFETY: the node has begun.
     unsafe {
         let state = Node::<State>::state(node);
@@ -227,8 +223,7 @@ unsafe extern "C-unwind" fn rescan(node: *mut CustomScanState) {
     }
 }
 
-#[pg_guard]
-unsafe extern "C-unwind" fn end(node: *mut CustomScanState) {
+unsafe fn end(node: *mut CustomScanState) {
     // SAFETY: the node has begun, and is not used again.
     unsafe {
         let state = Node::<State>::state(node);

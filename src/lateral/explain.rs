@@ -18,7 +18,7 @@ pub unsafe extern "C-unwind" fn explain(
         let (state, lines) = (Node::<State>::state(node), Lines::new(node, ancestors, out));
         let plan = (*node).ss.ps.plan.cast::<pg_sys::CustomScan>();
         let Expressions { call, conditions, .. } = Expressions::from_list((*plan).custom_exprs);
-        state.table.index.inspect(|index| lines.text("Index Name", &index.name()));
+        state.table.index.inspect(|index| lines.name("Index Name", &index.name_as_stored()));
         lines.expression("Order By", call);
         if !conditions.is_null() {
             lines.expression("Join Filter", pg_sys::make_ands_explicit(conditions).cast());

@@ -58,8 +58,7 @@ unsafe extern "C-unwind" fn plan(
     }
 }
 
-#[pg_guard]
-unsafe extern "C-unwind" fn begin(node: *mut CustomScanState, _executor: *mut pg_sys::EState, flags: i32) {
+unsafe fn begin(node: *mut CustomScanState, _executor: *mut pg_sys::EState, flags: i32) {
     // SAFETY: the executor has opened the table, which is standard, and `plan` made the plan.
     unsafe {
         let scan = &mut (*node).ss;
@@ -135,8 +134,7 @@ impl State {
     }
 }
 
-#[pg_guard]
-unsafe extern "C-unwind" fn next(node: *mut CustomScanState) -> *mut TupleTableSlot {
+unsafe fn next(node: *mut CustomScanState) -> *mut TupleTableSlot {
     // SAFETY: the node has begun, and only `path::offer`'s nested loops have it.
     unsafe {
         let (state, scan) = (Node::<State>::state(node), &mut (*node).ss);
@@ -157,14 +155,12 @@ unsafe extern "C-unwind" fn next(node: *mut CustomScanState) -> *mut TupleTableS
 }
 
 /// What has been found stays: whatever else may change starts a new batch.
-#[pg_guard]
-unsafe extern "C-unwind" fn rescan(node: *mut CustomScanState) {
+unsafe fn rescan(node: *mut CustomScanState) {
     // SAFETY: the node has begun.
     unsafe { Node::<State>::state(node).hits = None };
 }
 
-#[pg_guard]
-unsafe extern "C-unwind" fn end(node: *mut CustomScanState) {
+unsafe fn end(node: *mut CustomScanState) {
     // SAFETY: the node has begun, and is not used again.
     unsafe {
         let table = &mut Node::<State>::state(node).table;

@@ -47,7 +47,7 @@ pub unsafe extern "C-unwind" fn explain(
     unsafe {
         let (state, lines) = (Node::<State>::state(node), Lines::new(node, ancestors, out));
         let plan = (*node).ss.ps.plan.cast::<pg_sys::CustomScan>();
-        lines.text("Index Name", &state.relation.name());
+        lines.name("Index Name", &state.relation.name_as_stored());
         lines.expression("Order By", Expressions::from_list((*plan).custom_exprs).call);
         if !(*out).analyze {
             return;

@@ -42,8 +42,7 @@ pub(super) struct State {
     pub totals: explain::Totals,
 }
 
-#[pg_guard]
-unsafe extern "C-unwind" fn begin(node: *mut CustomScanState, executor: *mut pg_sys::EState, flags: i32) {
+unsafe fn begin(node: *mut CustomScanState, executor: *mut pg_sys::EState, flags: i32) {
     // SAFETY: the executor has opened the table, and the plan is one that our planner made.
     unsafe {
         let scan = &mut (*node).ss;
@@ -131,10 +130,8 @@ impl State {
     }
 }
 
-#[pg_guard]
-unsafe extern "C-unwind" fn next(node: *mut CustomScanState) -> *mut TupleTableSlot {
-    #[pg_guard]
-    unsafe extern "C-unwind" fn next_row(scan: *mut pg_sys::ScanState) -> *mut TupleTableSlot {
+unsafe fn next(node: *mut CustomScanState) -> *mut TupleTableSlot {
+    unsafe fn next_row(scan: *mut pg_sys::ScanState) -> *mut TupleTableSlot {
         // SAFETY: the node is ours, and has begun.
         unsafe {
             let context = &mut *(*scan).ps.ps_ExprContext;
@@ -148,6 +145,11 @@ unsafe extern "C-unwind" fn next(node: *mut CustomScanState) -> *mut TupleTableS
             (*scan).ss_ScanTupleSlot
         }
     }
+    #[pg_guard]
+    unsafe extern "C-unwind" fn next_for_recheck(scan: *mut pg_sys::ScanState) -> *mut TupleTableSlot {
+        // SAFETY: as in `next_row`.
+        unsafe { next_row(scan) }
+    }
     extern "C-unwind" fn still_fits(_: *mut pg_sys::ScanState, _: *mut TupleTableSlot) -> bool {
         true
     }
@@ -155,7 +157,7 @@ unsafe extern "C-unwind" fn next(node: *mut CustomScanState) -> *mut TupleTableS
     unsafe {
         let scan = &raw mut (*node).ss;
         if !(*(*scan).ps.state).es_epq_active.is_null() {
-            return pg_sys::ExecScan(scan, Some(next_row), Some(still_fits));
+            return pg_sys::ExecScan(scan, Some(next_for_recheck), Some(still_fits));
         }
         // The search has applied the filter, and a volatile one must not be applied twice.
         let (row, projection) = (next_row(scan), (*scan).ps.ps_ProjInfo);
@@ -167,8 +169,7 @@ unsafe extern "C-unwind" fn next(node: *mut CustomScanState) -> *mut TupleTableS
     }
 }
 
-#[pg_guard]
-unsafe extern "C-unwind" fn rescan(node: *mut CustomScanState) {
+unsafe fn rescan(node: *mut CustomScanState) {
     // SAFETY: the node has begun.
     unsafe {
         Node::<State>::state(node).finish_search();
@@ -177,8 +178,7 @@ unsafe extern "C-unwind" fn rescan(node: *mut CustomScanState) {
     }
 }
 
-#[pg_guard]
-unsafe extern "C-unwind" fn end(node: *mut CustomScanState) {
+unsafe fn end(node: *mut CustomScanState) {
     // SAFETY: the node has begun, and is not used again.
     unsafe {
         let state = Node::<State>::state(node);

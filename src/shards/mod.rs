@@ -16,11 +16,11 @@ pub mod search;
 pub mod settings;
 
 use crate::fmgr::exported_name;
-use crate::nodes::{Tagged, binary_call, contains, downcast, items, list_of};
+use crate::nodes::{Tagged, binary_call, bytes, contains, downcast, items, list_of};
 use pgrx::PgMemoryContexts;
 use pgrx::pg_sys::{self, Node, Oid};
 use std::cell::RefCell;
-use std::ffi::{CStr, CString, c_char};
+use std::ffi::CString;
 use std::mem::ManuallyDrop;
 
 pub fn install() {
@@ -174,15 +174,6 @@ fn with_memory<T>(work: impl FnOnce(pg_sys::MemoryContext) -> T) -> T {
     let result = work(memory.value());
     drop(ManuallyDrop::into_inner(memory));
     result
-}
-
-/// Names and SQL are handled as bytes, since they are in the database's encoding.
-///
-/// # Safety
-/// `text` is a string that lasts for `'a`.
-unsafe fn bytes<'a>(text: *const c_char) -> &'a [u8] {
-    // SAFETY: the caller's promise.
-    unsafe { CStr::from_ptr(text) }.to_bytes()
 }
 
 fn c_string(text: impl Into<Vec<u8>>) -> CString {

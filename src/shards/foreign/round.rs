@@ -3,7 +3,7 @@
 //! Each question is a foreign scan with our SQL in it, which postgres_fdw runs as it runs a join that it has
 //! pushed down: on its own connection, in its remote transaction, and through its asynchronous callbacks.
 
-use crate::nodes::{in_context, list_of, new_node};
+use crate::nodes::{filled, in_context, list_of, new_node};
 use crate::shards::c_string;
 use crate::shards::naming::{naming, quoted};
 use pgrx::pg_sys::{self, AsyncRequest, List, Oid, TupleTableSlot};
@@ -30,7 +30,7 @@ struct Shard {
     server: Oid,
     /// postgres_fdw has one connection for each user mapping.
     mapping: Oid,
-    description: String,
+    name: Vec<u8>,
     /// Null until it has been asked.
     request: *mut AsyncRequest,
 }
@@ -66,7 +66,7 @@ impl Round {
         while let Some(shard) = self.asked.pop_front() {
             // SAFETY: the promise made to `start`.
             unsafe {
-                naming(|| Some(shard.description.clone()), || shard.read(&mut visit));
+                naming(&shard.name, || shard.read(&mut visit));
                 if let Some(next) = self.waiting.iter().position(|other| other.mapping == shard.mapping) {
                     self.asked.push_back(self.waiting.remove(next).ask());
                 }
@@ -83,9 +83,9 @@ impl Shard {
             let user = if question.user == Oid::INVALID { pg_sys::GetUserId() } else { question.user };
             let [table, place] =
                 [pg_sys::get_rel_name(question.table), (*pg_sys::GetForeignServer(server)).servername];
-            let description = format!("shard {} on server {}", quoted(table), quoted(place));
+            let name = [quoted(table), quoted(place)].join(&b" on server "[..]);
             let mapping = (*pg_sys::GetUserMapping(user, server)).umid;
-            Shard { number, question, server, mapping, description, request: null_mut() }
+            Shard { number, question, server, mapping, name, request: null_mut() }
         }
     }
 
@@ -107,13 +107,10 @@ impl Shard {
             self.request = pg_sys::palloc0(size_of::<AsyncRequest>()).cast();
             // If another scan needs the connection meanwhile, postgres_fdw may tell the requestor of an empty result.
             (*self.request).requestor = &raw mut new_node::<pg_sys::AppendState>().ps;
-            naming(
-                || Some(self.description.clone()),
-                || {
-                    (*self.request).requestee = pg_sys::ExecInitNode(&raw mut scan.scan.plan, executor, 0);
-                    self.step();
-                },
-            );
+            naming(&self.name, || {
+                (*self.request).requestee = pg_sys::ExecInitNode(&raw mut scan.scan.plan, executor, 0);
+                self.step();
+            });
             // The parameters have been sent, so their text need not stay until the shard answers.
             pg_sys::MemoryContextReset((*(*(*self.request).requestee).ps_ExprContext).ecxt_per_tuple_memory);
             self
@@ -161,8 +158,7 @@ impl Shard {
             let (request, scan) = (self.request, (*self.request).requestee.cast::<pg_sys::ScanState>());
             loop {
                 if (*request).request_complete {
-                    let row = (*request).result.as_ref();
-                    if row.is_none_or(|row| u32::from(row.tts_flags) & pg_sys::TTS_FLAG_EMPTY != 0) {
+                    if filled((*request).result).is_none() {
                         break;
                     }
                     visit(self.number, (*scan).ss_ScanTupleSlot);

@@ -184,7 +184,7 @@ impl<'a> Shards<'a> {
                 pg_sys::ParamExternData { value: request, isnull: false, pflags: 0, ptype: pg_sys::TEXTOID };
             let query = citus::replies_query(self.side.query);
             let plan = pg_sys::pg_plan_query(query, self.side.text.as_ptr(), 0, parameters);
-            let mut replies = Running::start_with(self.side, plan, parameters);
+            let mut replies = Running::start_with(self.side.text, self.side.format, plan, parameters);
             while let Some(row) = replies.next() {
                 merge.add(row);
             }

@@ -1,11 +1,12 @@
 //! A shard's part of a join.
 
 use super::wire::{self, Pair, Request, Summary, TargetKey};
-use crate::fmgr::Call;
-use crate::index::{OrRaise, run_on};
+use crate::error::keeping_errors_whole;
+use crate::fmgr::{Call, RowSet};
+use crate::index::OrRaise;
 use crate::join::arguments::Side;
+use crate::join::joiner::{Access, Joiner};
 use crate::join::keys::Keys;
-use crate::join::partitions::{Partitions, with_share_of_time};
 use crate::join::select::Select;
 use crate::join::targets::Targets;
 use crate::nodes::Changed;
@@ -14,7 +15,7 @@ use crate::storage::{Work, with_job};
 use crate::types::datum::Scratch;
 use pgrx::pg_sys::{self, Datum, Oid};
 use vector_ann_search::index::Found;
-use vector_ann_search::join::{Join, Queries, Report};
+use vector_ann_search::join::{Queries, Report};
 use zerocopy::IntoBytes;
 
 /// A reply is sent once it is this long.
@@ -26,30 +27,18 @@ fn join(targets: &Select, request: &Request, mut answered: impl FnMut(Vec<Vec<Fo
     with_job(Work::Join, |job| {
         let keys = Keys::new(targets, job);
         let mut source = Targets::new(targets, settings.metric, &keys);
-        let (relation, index) = source.index().unzip();
-        let mut partitions = index.is_none().then(|| Partitions::find(targets, settings.metric)).flatten();
-        let mut join = Join::new(settings, &mut source, index.as_ref(), job);
+        let index = source.index();
+        let access = Access::find(targets, index.as_ref(), &settings);
         let (queries, mut batch): (Vec<_>, _) = (request.queries().collect(), Queries::new(request.layout));
-        join.expected_queries = queries.len() as f64;
+        let mut joiner = Joiner::new(settings, queries.len() as f64, &mut source, access, &keys, job);
         for (query, left) in queries.iter().zip((0..queries.len()).rev()) {
             batch.push(query).or_raise(None);
-            if left > 0 && !batch.is_full(&settings, job.memory) {
-                continue;
+            if left == 0 || batch.is_full(&settings, job.memory) {
+                answered(joiner.answer(&batch, settings, left == 0), &keys);
+                batch.clear();
             }
-            let answers = match &mut partitions {
-                Some(partitions) => {
-                    let asked =
-                        with_share_of_time(settings, batch.len() as f64 / (batch.len() + left) as f64);
-                    partitions.join(&batch, asked, &keys, job, &mut join.report)
-                }
-                None => run_on(relation, || join.run(&batch, left == 0)),
-            };
-            answered(answers, &keys);
-            batch.clear();
         }
-        let report = std::mem::take(&mut join.report);
-        drop(join);
-        partitions.into_iter().for_each(Partitions::close);
+        let report = joiner.close();
         source.close();
         report
     })
@@ -57,7 +46,7 @@ fn join(targets: &Select, request: &Request, mut answered: impl FnMut(Vec<Vec<Fo
 
 /// The rows of `vector_ann_shard_join`.
 struct Replies {
-    set: *const pg_sys::ReturnSetInfo,
+    set: RowSet,
     pairs: Vec<u8>,
     next_query: u32,
     /// The keys' output function, unless they are integers.
@@ -72,9 +61,8 @@ impl Replies {
         // SAFETY: the caller's promise.
         unsafe {
             pg_sys::getTypeOutputInfo(key_type, &mut print, &mut is_varlena);
-            pg_sys::InitMaterializedSRF(call.0, pg_sys::MAT_SRF_USE_EXPECTED_DESC);
             let print = (key_type != pg_sys::INT8OID).then_some(print);
-            Replies { set: (*call.0).resultinfo.cast(), pairs: Vec::new(), next_query: 0, print }
+            Replies { set: RowSet::new(call), pairs: Vec::new(), next_query: 0, print }
         }
     }
 
@@ -108,42 +96,41 @@ impl Replies {
             let summary =
                 Summary { encoding: pg_sys::GetDatabaseEncoding().into(), compared, verified, fell_short };
             let reply = pgrx::rust_byte_slice_to_bytea(&[summary.as_bytes(), &self.pairs].concat()).into_pg();
-            let (mut values, mut nulls) = ([Datum::from(reply)], [false]);
-            pg_sys::tuplestore_putvalues(
-                (*self.set).setResult,
-                (*self.set).setDesc,
-                values.as_mut_ptr(),
-                nulls.as_mut_ptr(),
-            );
+            self.set.add([Some(reply.into())]);
             pg_sys::pfree(reply.cast());
         }
         self.pairs.clear();
     }
 }
 
+/// # Safety
+/// `call` returns a set of `bytea`.
+unsafe fn serve(targets: &[u8], request: &[u8], call: Call) {
+    let request = Request::read(request).unwrap_or_else(|| wire::refuse());
+    let side = Side { name: "targets", text: c_string(targets), key_type: None };
+    let mut targets = Select::parse(&side);
+    targets.agree(None, request.settings.metric);
+    if targets.format.layout != request.layout {
+        raise!(ERRCODE_DATATYPE_MISMATCH, "the queries cannot be compared with this shard's type {}", targets.format.kind.name();
+            hint: "Give the vectors the same type on every server.");
+    }
+    // SAFETY: the caller's promise.
+    let mut replies = unsafe { Replies::new(call, targets.key_type) };
+    let report = join(&targets, &request, |answers, keys| {
+        portably(|| answers.into_iter().for_each(|answer| replies.add(answer, keys)));
+    });
+    // The work done in an index would tell of rows that the user may not see.
+    replies.send(&if targets.hides_rows() { Report::default() } else { report });
+}
+
 sql_functions! {
-    fn shard_join(text: Datum, request: Datum, call: Call) -> Datum {
-        let mut scratch = [Scratch::default(), Scratch::default()];
-        // SAFETY: both are text. A transaction may always become read-only, and this one is put back as it was.
-        let (text, request, _read_only) = unsafe {
-            let [first, second] = &mut scratch;
-            (first.payload(text), second.payload(request), Changed::new(&raw mut pg_sys::XactReadOnly, true))
-        };
-        let request = Request::read(request).unwrap_or_else(|| wire::refuse());
-        let side = Side { name: "targets", text: c_string(text), key_type: None };
-        let mut targets = Select::parse(&side);
-        targets.agree(None, request.settings.metric);
-        if targets.format.layout != request.layout {
-            raise!(ERRCODE_DATATYPE_MISMATCH, "the queries cannot be compared with this shard's type {}", targets.format.kind.name();
-                hint: "Give the vectors the same type on every server.");
-        }
-        // SAFETY: that is its SQL declaration.
-        let mut replies = unsafe { Replies::new(call, targets.key_type) };
-        let report = join(&targets, &request, |answers, keys| {
-            portably(|| answers.into_iter().for_each(|answer| replies.add(answer, keys)));
+    fn shard_join(targets: Datum, request: Datum, call: Call) -> Datum {
+        let [first, second] = &mut [Scratch::default(), Scratch::default()];
+        // SAFETY: that is its SQL declaration. A transaction may always become read-only, and this one is put back.
+        keeping_errors_whole(|| unsafe {
+            let _read_only = Changed::new(&raw mut pg_sys::XactReadOnly, true);
+            serve(first.payload(targets), second.payload(request), call)
         });
-        // The work done in an index would tell of rows that the user may not see.
-        replies.send(&if targets.hides_rows() { Report::default() } else { report });
         Datum::null()
     }
 }

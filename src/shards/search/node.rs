@@ -9,6 +9,7 @@ use pgrx::pg_guard;
 use pgrx::pg_sys::{self, CustomScan, CustomScanState, TupleTableSlot};
 use std::cell::RefCell;
 use std::collections::BTreeSet;
+use std::ffi::CStr;
 use std::ptr::null_mut;
 
 const ROWS_PER_FETCH: i32 = 1000;
@@ -54,8 +55,7 @@ unsafe fn entry(plan: &CustomScan, at: usize) -> *mut pg_sys::Node {
     }
 }
 
-#[pg_guard]
-unsafe extern "C-unwind" fn begin(node: *mut CustomScanState, executor: *mut pg_sys::EState, _flags: i32) {
+unsafe fn begin(node: *mut CustomScanState, executor: *mut pg_sys::EState, _flags: i32) {
     // SAFETY: the plan is one that our planner made.
     unsafe {
         let (plan, row) = (plan_of(node), (*(*node).ss.ss_ScanTupleSlot).tts_tupleDescriptor);
@@ -127,8 +127,7 @@ unsafe fn ask(node: *mut CustomScanState) {
     }
 }
 
-#[pg_guard]
-unsafe extern "C-unwind" fn next(node: *mut CustomScanState) -> *mut TupleTableSlot {
+unsafe fn next(node: *mut CustomScanState) -> *mut TupleTableSlot {
     // SAFETY: the node has begun. Both slots have the row's descriptor.
     unsafe {
         if !Node::<State>::state(node).is_asked {
@@ -145,8 +144,7 @@ unsafe extern "C-unwind" fn next(node: *mut CustomScanState) -> *mut TupleTableS
     }
 }
 
-#[pg_guard]
-unsafe extern "C-unwind" fn rescan(node: *mut CustomScanState) {
+unsafe fn rescan(node: *mut CustomScanState) {
     // SAFETY: the node has begun.
     unsafe {
         let state = Node::<State>::state(node);
@@ -155,8 +153,7 @@ unsafe extern "C-unwind" fn rescan(node: *mut CustomScanState) {
     }
 }
 
-#[pg_guard]
-unsafe extern "C-unwind" fn end(node: *mut CustomScanState) {
+unsafe fn end(node: *mut CustomScanState) {
     // SAFETY: the node has begun, and is not used again.
     unsafe { pg_sys::tuplestore_end(Node::<State>::state(node).rows) };
 }
@@ -167,16 +164,12 @@ unsafe extern "C-unwind" fn explain(
     ancestors: *mut pg_sys::List,
     out: *mut pg_sys::ExplainState,
 ) {
-    // SAFETY: the node has begun; PostgreSQL copies the texts.
+    // SAFETY: the node has begun, on a foreign table.
     unsafe {
         let plan = plan_of(node);
         let table = pg_sys::GetForeignTable((*(*node).ss.ss_currentRelation).rd_id);
-        pg_sys::ExplainPropertyText(
-            c"Server".as_ptr(),
-            (*pg_sys::GetForeignServer((*table).serverid)).servername,
-            out,
-        );
         let lines = Lines::new(node, ancestors, out);
+        lines.name("Server", CStr::from_ptr((*pg_sys::GetForeignServer((*table).serverid)).servername));
         lines.expression("Order By", entry(plan, KEY));
         if downcast::<pg_sys::Const>(entry(plan, CONDITION)).is_none() {
             lines.expression("Remote Filter", entry(plan, CONDITION));

@@ -1,7 +1,12 @@
 //! Errors for the user.
 
+mod whole;
+
+pub use whole::{Whole, amending_errors, append, keeping_errors_whole};
+
 use pgrx::pg_sys::panic::ErrorReport;
 use pgrx::{PgLogLevel, PgSqlErrorCode};
+use std::ffi::CStr;
 use std::fmt::Display;
 
 /// Raises a PostgreSQL error, unwinding the Rust frames on the way. Each text is a format string.
@@ -19,6 +24,11 @@ macro_rules! raise {
             None$(.or(Some(format_args!($($hint),+))))?,
         )
     };
+}
+
+/// A name or other text of the database's, for a message. pgrx takes only UTF-8, so any other is escaped.
+pub fn shown(text: &CStr) -> String {
+    text.to_str().map_or_else(|_| text.to_bytes().escape_ascii().to_string(), str::to_owned)
 }
 
 /// What `raise!` calls, for a code that is known only at run time.
