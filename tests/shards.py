@@ -1,9 +1,9 @@
 """The sharded table `items`, and `plain`: its copy on the coordinator, which has no index."""
 
 import contextlib
-import time
 
 import pytest
+from asking import column
 from neighbours import DIMENSIONS, clustered, literal, make_table
 
 from scripts.fleet import HOST, Citus
@@ -32,15 +32,11 @@ def started(engine):
     assert not any("was terminated by signal" in log for log in logs), "a backend crashed"
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
-
-
-def column(db, query, *arguments):
-    return [row[0] for row in db.execute(query, arguments or None)]
+@pytest.fixture
+def db(fleet):
+    """A connection to the coordinator. A file of shard tests takes it for its own `db`."""
+    with contextlib.closing(fleet.connect()) as connection:
+        yield connection
 
 
 def sessions_of(fleet, pid, condition="true"):
@@ -86,10 +82,6 @@ def agrees(db, query, arguments=None, table="items", oracle="plain", **options):
     truth = rows(db, query.replace("@", oracle), arguments)
     assert rows(db, query.replace("@", table), arguments, **options) == truth
     return truth
-
-
-def plan(db, query, options="VERBOSE"):
-    return "\n".join(column(db, f"EXPLAIN ({options}) {query}"))
 
 
 def join(targets, more="k => 5", queries="SELECT id, v FROM queries"):

@@ -2,7 +2,8 @@
 
 import psycopg
 import pytest
-from workload import METHODS, create_items, faults, judge, one, plan_of, search_of, truth_of
+from asking import one
+from workload import METHODS, create_items, faults, judge, plan_of, search_of, truth_of
 
 INSPECTORS = ["vector_ann_info", "vector_ann_check", "vector_ann_recall"]
 

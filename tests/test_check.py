@@ -5,7 +5,8 @@ import struct
 
 import psycopg
 import pytest
-from workload import METHODS, PAGE, amount, create_items, define_spot, faults, file_of, one
+from asking import one
+from workload import METHODS, PAGE, amount, create_items, define_spot, faults, file_of
 
 # Offsets in a page: see docs/guarantees.md.
 TAG, NEXT, EXTRA, BODY = 24, 32, 36, 64

@@ -3,12 +3,13 @@
 import numpy as np
 import psycopg
 import pytest
+from asking import one
+from neighbours import clustered, literal, make_table, recall
 from psycopg import errors
-from workload import faults, load, one, plan_of
+from test_ivfpq import info, measured
+from workload import faults, load, plan_of
 
 from scripts.cluster import Cluster
-from tests.neighbours import clustered, literal, make_table, recall
-from tests.test_ivfpq import info, measured
 
 PAST = "SELECT v FROM t WHERE id < 12"
 

@@ -8,6 +8,7 @@ import time
 
 import psycopg
 import pytest
+from asking import one
 from workload import (
     INDEXES,
     METHODS,
@@ -20,7 +21,6 @@ from workload import (
     faults,
     limit,
     lost_pages,
-    one,
     upkeep,
     vacuum,
     writer,

@@ -3,9 +3,9 @@
 import re
 
 import pytest
+from neighbours import literal, make_shop
 
 from scripts.manual import PAGES, ROOT, blocks, fenced
-from tests.neighbours import literal, make_shop
 
 SQL_START = r"(?i)^\s*(--|(SELECT|WITH|CREATE|INSERT|UPDATE|DELETE|ALTER|SET|EXPLAIN|VACUUM|COPY) )"
 INLINE = r"`((?:ALTER TABLE \w+ \w|SET \S+ = )[^`]*)`"

@@ -2,8 +2,7 @@
 
 import psycopg
 import pytest
-
-from tests.neighbours import clustered, make_table
+from neighbours import clustered, make_table
 
 QUERY = clustered(1, seed=9)[0].tolist()
 

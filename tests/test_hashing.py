@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import psycopg
 import pytest
+from asking import one
 
 from bench.client import wire
 from bench.hashing import recipe, shingles, similar
@@ -20,10 +21,6 @@ NUMBERS = "(SELECT string_agg(n::text, ' ') FROM generate_series(1e6::int, 1.6e6
 def db(module_db):
     with module_db.transaction(force_rollback=True):
         yield module_db
-
-
-def one(db, query, parameters=None):
-    return db.execute(query, parameters).fetchone()[0]
 
 
 def ids(db, statement, parameter):
@@ -87,7 +84,7 @@ def test_lsh_collisions_follow_the_formula(db, dimensions, similarity, bits, tab
     )
     chance = lsh_chance(similarity, bits, tables)
     assert_rate(hits, 2000, chance)
-    stated = one(db, "SELECT lsh_probability(%s, %s, %s)", [similarity, bits, tables])
+    stated = one(db, "SELECT lsh_probability(%s, %s, %s)", similarity, bits, tables)
     assert stated == pytest.approx(chance)
 
 
@@ -173,10 +170,10 @@ def test_shingles_and_jaccard_match_python(db):
         for unit, parts, joint in (("characters", text, ""), ("words", text.split(), " ")):
             runs = [joint.join(parts[at : at + n]) for at in range(max(1, len(parts) - n + 1))]
             expected = list(dict.fromkeys(filter(None, runs)))
-            assert one(db, "SELECT shingles(%s, %s, %s)", [text, n, unit]) == expected
+            assert one(db, "SELECT shingles(%s, %s, %s)", text, n, unit) == expected
         a, b = ([str(rng.randrange(200)) * 2 for _ in range(len(text))] for _ in "ab")
         exact = len({*a} & {*b}) / len({*a, *b})
-        assert one(db, "SELECT jaccard_similarity(%s, %s)", [a, b]) == exact
+        assert one(db, "SELECT jaccard_similarity(%s, %s)", a, b) == exact
 
 
 def test_stored_and_toasted_values(db):
@@ -214,7 +211,7 @@ def test_the_table_of_bands(db):
             ), {hashes}), {bands})"""
             query = f"SELECT count(*) FROM generate_series(1, 1000) pair WHERE {keys} && {keys}"
             size = 100 + round(100 * s)  # of each set, in a union of 200
-            assert_rate(one(db, query, [1, size, 201 - size, 200]), 1000, float(chance))
+            assert_rate(one(db, query, 1, size, 201 - size, 200), 1000, float(chance))
 
 
 def test_text_recipes(db):

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import psycopg
 import pytest
+from test_docs import assert_runs_the_readme
 
 from scripts.cluster import Cluster
 from scripts.installation import Installation
 from scripts.manual import ROOT, VERSION
-from tests.test_docs import assert_runs_the_readme
 
 
 @pytest.fixture

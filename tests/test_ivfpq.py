@@ -2,9 +2,8 @@
 
 import numpy as np
 import pytest
+from neighbours import clustered, literal, make_table
 from psycopg import errors
-
-from tests.neighbours import clustered, literal, make_table
 
 
 def info(db, index="t_v"):

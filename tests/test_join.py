@@ -3,9 +3,8 @@
 from collections import Counter
 
 import pytest
+from neighbours import make_table, recall
 from psycopg import errors
-
-from tests.neighbours import make_table, recall
 
 USERS, ITEMS = "SELECT id, v FROM users", "SELECT id, v FROM items"
 OPERATORS = {"l2": "<->", "cosine": "<=>", "ip": "<#>", "l1": "<+>"}

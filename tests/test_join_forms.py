@@ -3,9 +3,8 @@
 from collections import Counter
 
 import pytest
+from neighbours import OTHER_DISTANCES, make_other_types, make_partitioned, make_table, recall
 from psycopg import errors
-
-from tests.neighbours import OTHER_DISTANCES, make_other_types, make_partitioned, make_table, recall
 
 QUERIES, ITEMS = "SELECT id, v FROM users", "SELECT id, v FROM items"
 

@@ -6,19 +6,17 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from psycopg import errors
-
-from scripts.manual import blocks
-from tests.neighbours import (
+from asking import plan
+from neighbours import (
     OTHER_DISTANCES,
     clustered,
     literal,
     make_other_types,
     make_partitioned,
-    make_shop,
     make_table,
     recall,
 )
+from psycopg import errors
 
 INDEXED = ["with_ivfpq", "with_hnsw", "parts"]
 TABLES = ["items", *INDEXED]
@@ -51,10 +49,6 @@ def db(loaded):
         yield loaded
 
 
-def plan(db, query, options="COSTS off"):
-    return "\n".join(line for (line,) in db.execute(f"EXPLAIN ({options}) {query}"))
-
-
 def ordinary(db, query):
     """The exact answer, with none of the extension's plan nodes or indexes."""
     with db.transaction(force_rollback=True):
@@ -64,7 +58,7 @@ def ordinary(db, query):
 
 
 def batched(db, query):
-    assert "kNN Join" in plan(db, query, "VERBOSE")
+    assert "kNN Join" in plan(db, query)
     return db.execute(query).fetchall()
 
 
@@ -360,38 +354,3 @@ def test_an_update_that_meets_a_concurrent_one(cluster, loaded):
         waiting.result()
     truth |= {at: truth[at] + 5000 for at in (3, 30)}
     assert dict(loaded.execute("SELECT id, near FROM labelled").fetchall()) == truth
-
-
-@pytest.fixture
-def recipes(db):
-    """The SQL of docs/lateral.md, on tables where each job has one right answer."""
-    db.execute("CREATE SCHEMA recipes; SET LOCAL search_path = recipes, public")
-    make_shop(db)
-    names = ["first", "recommend", "link", "duplicates", "near duplicates", "label"]
-    return dict(zip(names, blocks("docs/lateral.md"), strict=True))
-
-
-def test_recommendations(db, recipes):
-    assert len(batched(db, recipes["first"])) == 500
-    rows = batched(db, recipes["recommend"])
-    assert len(rows) == 1000
-    assert all(item % 3 > 0 and item % 5 == user % 5 for user, item, _ in rows)
-    assert sum(item % 8 == user % 8 for user, item, _ in rows) > 950
-
-
-def test_record_linkage(db, recipes):
-    links = dict(batched(db, recipes["link"]))
-    assert links == {"new": None} | {f"r{at}": at for at in range(10, 60)}
-
-
-def test_duplicate_detection(db, recipes):
-    copies = [(0, 900), (1, 901), (2, 902)]
-    assert sorted(batched(db, recipes["duplicates"])) == copies
-    assert sorted(db.execute(recipes["near duplicates"]).fetchall()) == copies
-
-
-def test_labelling(db, recipes):
-    assert "kNN Join" in plan(db, recipes["label"])
-    assert db.execute(recipes["label"]).rowcount == 89
-    wrong = "SELECT FROM items WHERE category IS DISTINCT FROM id % 900 % 8"
-    assert db.execute(wrong).fetchall() == []

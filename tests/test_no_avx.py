@@ -5,7 +5,8 @@ import re
 import shutil
 
 import pytest
-from workload import METHODS, amount, create_items, one, search_of
+from asking import one
+from workload import METHODS, amount, create_items, search_of
 
 QEMU = shutil.which("qemu-x86_64")
 

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+from asking import one
 from test_hnsw import OPERATORS, create, load, recall
 from test_replica import wait_for
-from workload import Load, amount, one
+from workload import Load, amount
 
 from scripts.cluster import Cluster
 

@@ -1,9 +1,9 @@
 """Standbys, point-in-time recovery, dumps and pg_upgrade."""
 
 import os
-import time
 
 import pytest
+from asking import one, wait_for
 from workload import (
     METHODS,
     Load,
@@ -14,7 +14,6 @@ from workload import (
     create_items,
     join,
     lateral_join,
-    one,
     search,
     upkeep,
     vacuum,
@@ -25,13 +24,6 @@ from scripts.cluster import Cluster
 from scripts.installation import Installation
 
 CONTENTS = "SELECT md5(string_agg(items::text, '' ORDER BY id)) FROM items"
-
-
-def wait_for(db, condition, *parameters):
-    deadline = time.monotonic() + 120
-    while not one(db, f"SELECT {condition}", *parameters):
-        assert time.monotonic() < deadline, condition
-        time.sleep(0.02)
 
 
 def assert_usable(db, contents):
@@ -57,7 +49,7 @@ def test_a_standby_under_load_and_after_promotion(own_cluster):
             with Load(changes + reads) as load:
                 load.run_for(amount(1, 300), rounds=5)
             end = one(primary, "SELECT pg_current_wal_flush_lsn()")
-            wait_for(db, "pg_last_wal_replay_lsn() >= %s", end)
+            wait_for(lambda: one(db, "SELECT pg_last_wal_replay_lsn() >= %s", end))
             assert_sound(db)
             assert one(db, "SELECT pg_promote()")
             assert_usable(db, one(primary, CONTENTS))
@@ -76,7 +68,7 @@ def test_point_in_time_recovery(own_cluster):
             primary.execute("SELECT pg_create_restore_point('then')")
             primary.execute("TRUNCATE items")
             with copy.connect() as db:
-                wait_for(db, "NOT pg_is_in_recovery()")
+                wait_for(lambda: one(db, "SELECT NOT pg_is_in_recovery()"))
                 assert_usable(db, contents)
 
 

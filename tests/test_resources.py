@@ -5,18 +5,8 @@ import time
 import numpy as np
 import psycopg
 import pytest
-from workload import (
-    METHODS,
-    Load,
-    amount,
-    create_items,
-    limit,
-    load,
-    one,
-    plan_of,
-    search_of,
-    status,
-)
+from asking import one
+from workload import METHODS, Load, amount, create_items, limit, load, plan_of, search_of, status
 
 
 @pytest.fixture(scope="module")

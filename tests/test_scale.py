@@ -4,7 +4,8 @@ import time
 
 import numpy as np
 import pytest
-from workload import METHODS, Load, amount, cpu_seconds, load, one, status
+from asking import one
+from workload import METHODS, Load, amount, cpu_seconds, load, status
 
 MEGABYTES = 256
 TEMPORARY = "SELECT coalesce(sum(size), 0)::bigint >> 20 FROM pg_ls_tmpdir()"

@@ -4,9 +4,8 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from neighbours import clustered, literal, make_partitioned, make_table, recall
 from psycopg import errors
-
-from tests.neighbours import clustered, literal, make_partitioned, make_table, recall
 
 QUERIES = [f"'{literal(vector)}'::vector" for vector in clustered(40, seed=5)]
 KNOBS = {"ivfpq": "ivfpq.probes", "hnsw": "hnsw.ef_search"}

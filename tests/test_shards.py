@@ -1,10 +1,10 @@
 """Searches and joins of a sharded table, against a copy on the coordinator that has no index."""
 
-import contextlib
-
 import pytest
+from asking import column, plan
 from neighbours import OTHER_DISTANCES, make_other_types, recall
 
+import shards
 from scripts.fleet import Citus, Foreign
 from shards import (
     COLUMNS,
@@ -14,19 +14,13 @@ from shards import (
     SEARCH,
     Q,
     agrees,
-    column,
     join,
     joins_alike,
-    plan,
     rows,
     sessions_of,
 )
 
-
-@pytest.fixture
-def db(fleet):
-    with contextlib.closing(fleet.connect()) as connection:
-        yield connection
+db = shards.db
 
 
 # Searches

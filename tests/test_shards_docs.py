@@ -3,10 +3,11 @@
 import contextlib
 import re
 
+from asking import column, wait_for
+
 from scripts.cluster import Cluster
 from scripts.fleet import HOST, free_ports
 from scripts.manual import blocks
-from shards import column, wait_for
 
 EXAMPLE = re.compile(r"-- (postgres_fdw|Citus|Either), on (.*?)\n(.*)", re.DOTALL)
 ADDRESS = re.compile(r"'(\w+)\.example'(, (?:SET )?(?:port ')?)5432")

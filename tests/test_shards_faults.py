@@ -1,7 +1,6 @@
 """Shards that are slow or down, users without rights, and bad requests."""
 
 import base64
-import contextlib
 import functools
 import re
 import socket
@@ -10,8 +9,10 @@ import threading
 
 import psycopg
 import pytest
+from asking import column, wait_for
 from psycopg import errors
 
+import shards
 from scripts.fleet import HOST, Citus
 from shards import (
     COLUMNS,
@@ -20,21 +21,15 @@ from shards import (
     SEARCH,
     Q,
     agrees,
-    column,
     joins_alike,
     name_of,
     rows,
     sessions_of,
     shard_table,
     stalled,
-    wait_for,
 )
 
-
-@pytest.fixture
-def db(fleet):
-    with contextlib.closing(fleet.connect()) as connection:
-        yield connection
+db = shards.db
 
 
 def test_the_users_own_privileges_and_row_security_apply(fleet):
@@ -111,6 +106,23 @@ def test_a_shard_that_is_lost_in_mid_query_is_named(fleet, db, query):
             db.execute(query)
         losing.join()
     assert rows(db, query) == expected
+
+
+@pytest.mark.parametrize("query", [SEARCH, JOIN])
+def test_a_shards_error_keeps_its_code_and_shows_no_sql(foreign, query):
+    foreign.run(
+        """
+        CREATE OR REPLACE FUNCTION refuse() RETURNS bool STABLE LANGUAGE plpgsql
+            AS $$BEGIN RAISE 'refused' USING ERRCODE = 'PT403'; END$$;
+        CREATE OR REPLACE VIEW refusing AS SELECT * FROM items WHERE refuse()""",
+        [foreign.shards[1]],
+    )
+    with foreign.connect() as db, db.transaction(force_rollback=True):
+        db.execute("ALTER FOREIGN TABLE items_1 OPTIONS (SET table_name 'refusing')")
+        with pytest.raises(psycopg.Error, match='^refused .shard "items_1" on server') as raised:
+            db.execute(query)
+    assert raised.value.sqlstate == "PT403"
+    assert "SELECT" not in (raised.value.diag.context or "")
 
 
 def test_a_shard_that_does_not_answer_a_connection_is_named(foreign):

@@ -6,29 +6,14 @@ import threading
 
 import psycopg
 import pytest
+from asking import column, plan, wait_for
 from psycopg import errors
 
-from shards import (
-    COLUMNS,
-    EXACT,
-    JOIN,
-    SEARCH,
-    Q,
-    agrees,
-    column,
-    join,
-    joins_alike,
-    plan,
-    sessions_of,
-    stalled,
-    wait_for,
-)
+import shards
+from shards import COLUMNS, EXACT, JOIN, SEARCH, Q, agrees, join, joins_alike, sessions_of, stalled
 
-
-@pytest.fixture
-def db(foreign):
-    with contextlib.closing(foreign.connect()) as connection:
-        yield connection
+db = shards.db
+pytestmark = pytest.mark.parametrize("fleet", ["foreign"], indirect=True)
 
 
 def test_only_keys_and_distances_travel(foreign, db):

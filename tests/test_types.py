@@ -6,15 +6,12 @@ import re
 import numpy as np
 import psycopg
 import pytest
+from asking import one
 
 DENSE = ("vector", "halfvec")
 TYPES = (*DENSE, "sparsevec")
 # Around the short header, the SIMD blocks, the stack buffer and TOAST.
 LENGTHS = (1, 7, 16, 30, 31, 61, 300, 1001, 16000)
-
-
-def one(db, query, parameters=None):
-    return db.execute(query, parameters).fetchone()[0]
 
 
 def rounded(values, type_name):

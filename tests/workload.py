@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import psycopg
+from asking import one
 
 # Each is also the name of a column, and of its index.
 METHODS = ["ivfpq", "hnsw"]
@@ -20,10 +21,6 @@ PAGE = 8192
 def amount(quick, full):
     """`make soak` sets SOAK to the share of the full amount that it wants."""
     return max(quick, round(full * float(os.environ.get("SOAK", 0))))
-
-
-def one(db, query, *parameters):
-    return db.execute(query, parameters or None).fetchone()[0]
 
 
 def define_spot(db):
