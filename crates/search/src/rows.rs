@@ -4,6 +4,7 @@ use crate::{Result, Tid};
 use std::ops::Range;
 use vector_ann_kernels::int8;
 use vector_ann_kernels::panel::{Panel, Probe};
+use vector_ann_kernels::select::GROUP;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -191,5 +192,28 @@ pub fn permute(records: &mut [u8], stride: usize, mut sources: Vec<u32>) {
             at = source;
         }
         records[at * stride..][..stride].copy_from_slice(&held);
+    }
+}
+
+/// As many probes as keep their scores in the cache.
+pub const SCORED_TOGETHER: usize = 12;
+
+/// Shows `visit` each probe's number and its scores with all of `panel`, padded with NaN to whole groups.
+#[inline]
+pub fn score_each<'a>(
+    panel: &Panel,
+    mut probes: impl ExactSizeIterator<Item = Probe<'a>>,
+    room: &mut Vec<f32>,
+    mut visit: impl FnMut(usize, &[f32]),
+) {
+    let (stride, mut some) = (panel.len().next_multiple_of(GROUP), Vec::with_capacity(SCORED_TOGETHER));
+    room.clear();
+    room.resize(stride * probes.len().min(SCORED_TOGETHER), f32::NAN);
+    for first in (0..probes.len()).step_by(SCORED_TOGETHER) {
+        some.clear();
+        some.extend(probes.by_ref().take(SCORED_TOGETHER));
+        let scores = &mut room[..stride * some.len()];
+        panel.score_all(&mut some, scores.as_chunks_mut().0);
+        (first..).zip(scores.chunks(stride)).for_each(|(at, scores)| visit(at, scores));
     }
 }

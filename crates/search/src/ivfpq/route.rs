@@ -1,10 +1,10 @@
 //! The order in which a query takes the lists, and what each one costs it.
 
 use crate::query::Query;
-use crate::rows::{Row, Rows};
+use crate::rows::{Row, Rows, score_each};
 use std::borrow::Cow;
-use vector_ann_kernels::panel::{Panel, Probe};
-use vector_ann_kernels::select::{GROUP, Smallest};
+use vector_ann_kernels::panel::Panel;
+use vector_ann_kernels::select::Smallest;
 
 #[derive(Clone, Copy)]
 pub struct Stop {
@@ -80,9 +80,6 @@ pub struct Router {
 }
 
 impl Router {
-    /// As many queries as keep their scores in the cache.
-    const BATCH: usize = 12;
-
     pub(crate) fn new(rows: &Rows, is_product: bool, reach: f32) -> Router {
         Router { centroids: rows.panel_for(is_product), reach }
     }
@@ -90,7 +87,7 @@ impl Router {
     /// Calls `follow` with the number and the route of each of the `chosen` queries.
     pub fn for_each(&self, queries: &[Query], chosen: &[u32], mut follow: impl FnMut(usize, Route)) {
         let probes = chosen.iter().map(|at| queries[*at as usize].probe(f32::NAN));
-        self.score(probes, |at, scores| {
+        score_each(&self.centroids, probes, &mut Vec::new(), |at, scores| {
             let at = chosen[at] as usize;
             follow(at, Route::new(scores.into(), &queries[at], self.reach))
         });
@@ -98,18 +95,11 @@ impl Router {
 
     /// The same for stored rows, by Euclidean distance.
     pub fn for_rows(&self, rows: &[Row], mut follow: impl FnMut(usize, Route)) {
-        self.score(rows.iter().map(|row| row.probe(f32::NAN)), |at, scores| {
-            follow(at, Route::with_terms(scores.into(), rows[at].norm_squared, 0.0))
-        });
-    }
-
-    fn score<'a>(&self, probes: impl Iterator<Item = Probe<'a>>, mut visit: impl FnMut(usize, &[f32])) {
-        let (stride, mut probes) = (self.centroids.len().next_multiple_of(GROUP), Vec::from_iter(probes));
-        let mut scores = vec![f32::NAN; stride * probes.len().min(Router::BATCH)];
-        for (batch, probes) in probes.chunks_mut(Router::BATCH).enumerate() {
-            let scores = &mut scores[..stride * probes.len()];
-            self.centroids.score_all(probes, scores.as_chunks_mut().0);
-            (batch * Router::BATCH..).zip(scores.chunks(stride)).for_each(|(at, scores)| visit(at, scores));
-        }
+        score_each(
+            &self.centroids,
+            rows.iter().map(|row| row.probe(f32::NAN)),
+            &mut Vec::new(),
+            |at, scores| follow(at, Route::with_terms(scores.into(), rows[at].norm_squared, 0.0)),
+        );
     }
 }

@@ -185,16 +185,7 @@ fn every_plain_form_finds_its_rows_and_is_exact_when_asked() {
 fn a_search_outlives_the_slots_that_are_reused_under_it() {
     for pins in (8..60).step_by(7) {
         let mut table = graph(Metric::L2, cloud(18, 2000, 16));
-        table.rows.retain(|row, _| row.0 % 2 == 0);
-        let store = table.store.clone();
-        table.store.interrupt_after(pins, move || {
-            let mut index = Index::open(store).unwrap();
-            index.delete(&mut |row| row.0 % 2 == 1, &Job::small()).unwrap();
-            index.maintain(&Table::new(MethodId::Hnsw, Metric::L2, Vec::new()), &Job::small()).unwrap();
-            for (at, row) in cloud(19, 500, 16).iter().enumerate() {
-                index.insert(tid(9000 + at), Some(&row[..].into())).unwrap();
-            }
-        });
+        table.reuse_under_a_search(pins, cloud(19, 500, 16));
         let query = &cloud(20, 1, 16)[0];
         assert_eq!(table.search(query, 1000, DEFAULT, |_| true), table.exact(query, 1000, |_| true));
     }

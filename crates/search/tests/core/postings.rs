@@ -120,16 +120,7 @@ fn a_search_outlives_the_pages_that_are_reused_under_it() {
     let (built, query) = (lists(Metric::Cosine, texts(18, 1500, 40, 0.0)), &texts(19, 1, 40, 0.0)[0]);
     for (pins, k) in (3..120).step_by(9).zip([10, 700].into_iter().cycle()) {
         let mut table = built.on(built.store.fork());
-        table.rows.retain(|row, _| row.0 % 2 == 0);
-        let store = table.store.clone();
-        table.store.interrupt_after(pins, move || {
-            let mut index = Index::open(store).unwrap();
-            index.delete(&mut |row| row.0 % 2 == 1, &Job::small()).unwrap();
-            index.maintain(&Table::new(MethodId::Hnsw, Metric::L2, Vec::new()), &Job::small()).unwrap();
-            for (at, row) in cloud(20, 40, WORDS).iter().enumerate() {
-                index.insert(tid(9000 + at), Some(&Form::Sparse.value(row))).unwrap();
-            }
-        });
+        table.reuse_under_a_search(pins, cloud(20, 40, WORDS));
         assert_eq!(table.search(query, k, DEFAULT, |_| true), table.exact(query, k, |_| true));
     }
 }

@@ -166,6 +166,21 @@ impl Table {
         self.index().maintain(self, &Job::small()).unwrap();
     }
 
+    /// Deletes the odd rows. After so many `pins` of the next search, VACUUM removes them from the index, and
+    /// `later` rows take their room.
+    pub fn reuse_under_a_search(&mut self, pins: usize, later: Vec<Vec<f32>>) {
+        self.rows.retain(|row, _| row.0 % 2 == 0);
+        let (store, form) = (self.store.clone(), self.form);
+        self.store.interrupt_after(pins, move || {
+            let mut index = Index::open(store).unwrap();
+            index.delete(&mut |row| row.0 % 2 == 1, &Job::small()).unwrap();
+            index.maintain(&Table::new(MethodId::Hnsw, Metric::L2, Vec::new()), &Job::small()).unwrap();
+            for (at, row) in later.iter().enumerate() {
+                index.insert(tid(9000 + at), Some(&form.value(row))).unwrap();
+            }
+        });
+    }
+
     pub fn favour(&self, queries: &[Vec<f32>], share: f64) -> usize {
         let (index, job) = (self.index(), Job::small());
         let mut traffic = Traffic::new(index.codec(), &job);
