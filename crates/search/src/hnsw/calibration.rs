@@ -3,11 +3,12 @@
 use super::graph::{Graph, Root};
 use super::node::{Node, NodeId, pointing_at};
 use super::peaks::link_peaks;
+use super::ruler::Ruler;
 use super::search::{HIGHEST_TOLL, Horizon, most_steps, reach};
 use super::walk::{Guide, Walk};
 use crate::Result;
 use crate::calibration::{RANKS, Tolls, Trial};
-use crate::codec::{Codec, Metric};
+use crate::codec::Codec;
 use crate::job::{Job, Phase};
 use crate::query::Query;
 use crate::rows::Rows;
@@ -111,9 +112,10 @@ pub fn calibrate(graph: &Graph, codec: &Codec, job: &Job) -> Result<()> {
     let mut tolls: [Vec<f32>; RANKS.len()] = Default::default();
     let (mut nodes, mut guessed) = (0, [const { Vec::new() }; RANKS.len()]);
     if root.nodes >= MIN_NODES {
-        if codec.metric == Metric::Ip && graph.layout.is_coded() {
+        let ruler = Ruler::new(codec);
+        if ruler.is_by_product() {
             // Other queries than those that measure the recall, whose answers would be found too easily.
-            link_peaks(graph, &root, &prepare(graph, codec, root.nodes, 4, job)?.0, job)?;
+            link_peaks(graph, &ruler, &root, &prepare(graph, codec, root.nodes, 4, job)?.0, job)?;
         }
         let trial;
         (trial, nodes) = prepare(graph, codec, root.nodes, 3, job)?;

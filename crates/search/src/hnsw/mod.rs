@@ -6,9 +6,11 @@ mod check;
 mod copies;
 mod graph;
 mod insert;
+mod neighbourhood;
 mod node;
 mod peaks;
 mod prune;
+mod ruler;
 mod search;
 mod sets;
 mod sketch;
@@ -27,6 +29,7 @@ use crate::{Result, Tid};
 use calibration::{MIN_NODES, calibrate};
 use graph::{Graph, Root};
 use node::{NO_NODE, state};
+use ruler::Ruler;
 use std::ops::{Range, RangeInclusive};
 
 pub const M: RangeInclusive<u32> = 2..=100;
@@ -67,7 +70,7 @@ impl Method for Hnsw {
 
     fn insert(&self, store: &dyn Store, codec: &Codec, record: &[u8]) -> Result<()> {
         let (graph, root) = Graph::open(store, codec)?;
-        insert::insert(&graph, &root, record)?;
+        insert::insert(&graph, &Ruler::new(codec), &root, record)?;
         let is_due =
             |root: &Root| root.nodes >= MIN_NODES && root.changed > root.calibrated.max(MIN_NODES / 2);
         if is_due(&root) && root.nodes / graph.layout.per_page as u32 <= MOST_PAGES_FOR_INSERT_TO_CALIBRATE {

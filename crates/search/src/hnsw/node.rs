@@ -1,9 +1,10 @@
 //! What a node looks like, and where it lies.
 //!
-//! A slot holds a [`Head`], the edges' targets, their lengths, their codes, and last the node's own record.
+//! A slot holds a [`Head`], the edges' targets, their lengths, under inner product their ranks, their codes, and
+//! last the node's own record.
 
 use crate::Tid;
-use crate::codec::Codec;
+use crate::codec::{Codec, Metric};
 use crate::rows::Row;
 use crate::space::Space;
 use crate::store::{BODY_BYTES, Block};
@@ -44,6 +45,8 @@ const INLINE_ROWS: usize = 3;
 const EDGES_START: usize = size_of::<Head>() + INLINE_ROWS * Tid::BYTES;
 /// Codes may shrink to this share of their best length, if one more node then fits in a page.
 const LEAST_CODE_SHARE: f32 = 0.8;
+/// Ranks take their room from the codes too.
+const LEAST_RANKED_CODE_SHARE: f32 = 0.7;
 
 #[derive(Clone, Copy)]
 pub struct Layout {
@@ -52,6 +55,8 @@ pub struct Layout {
     pub degree: usize,
     /// The length of an edge's code. Plain links have none.
     pub words: usize,
+    /// Whether edges keep their ranks, which are otherwise their lengths.
+    is_ranked: bool,
     pub stride: usize,
     pub per_page: usize,
     /// A node wider than a page has this many adjacent ones. Only its record runs past the first.
@@ -63,15 +68,17 @@ pub struct Layout {
 impl Layout {
     pub fn new(codec: &Codec, m: usize) -> Layout {
         let (space, degree, stride) = (codec.space(), (2 * m).next_multiple_of(LANES), codec.stride());
-        let (links, word_bytes) = (EDGES_START + 6 * degree, 4 * degree);
+        let is_ranked = space == Space::Rotated && codec.metric == Metric::Ip;
+        let (links, word_bytes) = (EDGES_START + if is_ranked { 8 } else { 6 } * degree, 4 * degree);
         let best = codec.width().div_ceil(32).min(MAX_WORDS).min((BODY_BYTES - links) / word_bytes);
         let best = if space == Space::Rotated { best } else { 0 };
-        let least = (best as f32 * LEAST_CODE_SHARE).ceil() as usize;
+        let least_share = if is_ranked { LEAST_RANKED_CODE_SHARE } else { LEAST_CODE_SHARE };
+        let least = (best as f32 * least_share).ceil() as usize;
         let least_bytes = links + least * word_bytes + stride;
         let (per_page, span) = ((BODY_BYTES / least_bytes).max(1), least_bytes.div_ceil(BODY_BYTES));
         let slot_bytes = BODY_BYTES / per_page / 16 * 16;
         let words = best.min((slot_bytes * span - links - stride) / word_bytes);
-        Layout { space, degree, words, stride, per_page, span, slot_bytes }
+        Layout { space, degree, words, is_ranked, stride, per_page, span, slot_bytes }
     }
 
     /// Whether edges have codes. Then a search pays little for them, and nodes keep every place filled.
@@ -102,8 +109,13 @@ impl Layout {
     }
 
     #[inline]
+    fn ranks(&self) -> Range<usize> {
+        self.lengths().end..self.lengths().end + 2 * self.degree * self.is_ranked as usize
+    }
+
+    #[inline]
     fn codes(&self) -> Range<usize> {
-        self.lengths().end..self.lengths().end + 4 * self.words * self.degree
+        self.ranks().end..self.ranks().end + 4 * self.words * self.degree
     }
 
     #[inline]
@@ -145,12 +157,23 @@ pub struct Link {
     pub target: NodeId,
     /// [`Space::separation`].
     pub length: f32,
+    /// See [`Ruler`](super::ruler::Ruler).
+    pub rank: f32,
     /// It is what keeps its target reachable, so pruning spares it.
     pub pinned: bool,
 }
 
 impl Link {
-    pub const EMPTY: Link = Link { target: NO_NODE, length: f32::NAN, pinned: false };
+    pub const EMPTY: Link = Link::of_length(NO_NODE, f32::NAN);
+
+    pub const fn of_length(target: NodeId, length: f32) -> Link {
+        Link { target, length, rank: length, pinned: false }
+    }
+
+    /// The link from this one's target to `source`.
+    pub fn back_to(self, source: NodeId) -> Link {
+        Link { target: source, rank: 2.0 * self.length - self.rank, ..self }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -219,20 +242,25 @@ impl<B: AsRef<[u8]>> Node<'_, B> {
 
     /// The edges, each with its place.
     pub fn links(&self) -> impl Iterator<Item = (usize, Link)> {
-        let link = |(target, length): (&[u8; 4], &[u8; 2])| {
+        let ranks = self.bytes.as_ref()[self.layout.ranks()].as_chunks().0;
+        let link = |(at, (target, length)): (usize, (&[u8; 4], &[u8; 2]))| {
             let (length, pinned) = unpack_length(*length);
-            Link { target: u32::from_le_bytes(*target), length, pinned }
+            let rank = ranks.get(at).map_or(length, |rank| match unpack_length(*rank) {
+                (size, true) => -size,
+                (size, false) => size,
+            });
+            (at, Link { target: u32::from_le_bytes(*target), length, rank, pinned })
         };
         self.targets()
             .iter()
             .zip(self.lengths())
-            .map(link)
             .enumerate()
+            .map(link)
             .filter(|(_, link)| link.target != NO_NODE)
     }
 
     pub fn can_pin(&self) -> bool {
-        self.links().filter(|(_, link)| link.pinned).count() < self.layout.max_pinned()
+        self.lengths().iter().filter(|length| unpack_length(**length).1).count() < self.layout.max_pinned()
     }
 
     fn place_of(&self, target: NodeId) -> Option<usize> {
@@ -267,6 +295,9 @@ impl Node<'_, &mut [u8]> {
     pub fn set_link(&mut self, at: usize, link: Link) {
         self.bytes[EDGES_START..].as_chunks_mut().0[at] = link.target.to_le_bytes();
         self.bytes[self.layout.lengths()].as_chunks_mut().0[at] = pack_length(link.length, link.pinned);
+        if let Some(rank) = self.bytes[self.layout.ranks()].as_chunks_mut().0.get_mut(at) {
+            *rank = pack_length(link.rank, link.rank < 0.0);
+        }
     }
 
     fn set_edge(&mut self, at: usize, edge: &Edge) {
@@ -284,13 +315,13 @@ impl Node<'_, &mut [u8]> {
 
     /// Adds an edge if there is room. A pinned one makes room, unless too many are pinned already.
     pub fn add_edge(&mut self, edge: &Edge) -> bool {
-        let longest = || {
+        let worst = || {
             let loose = self.links().filter(|(_, link)| !link.pinned);
-            loose.max_by(|a, b| a.1.length.total_cmp(&b.1.length)).map(|(at, _)| at)
+            loose.max_by(|a, b| a.1.rank.total_cmp(&b.1.rank)).map(|(at, _)| at)
         };
         let place = match (edge.link.pinned, self.place_of(edge.link.target)) {
             (true, _) if !self.can_pin() => None,
-            (true, known) => known.or_else(|| self.place_of(NO_NODE)).or_else(longest),
+            (true, known) => known.or_else(|| self.place_of(NO_NODE)).or_else(worst),
             (false, Some(_)) => None,
             (false, None) => self.place_of(NO_NODE),
         };

@@ -1,12 +1,13 @@
 //! Under inner product, adds edges to the *peaks*: the long vectors that are the best answer to some query.
 //!
-//! Ordinary edges join near vectors, and the long ones of different clusters are far apart. Without edges
-//! between them, a walk that climbs the wrong cluster has no way on, and misses every true neighbour.
+//! Ordinary edges lead to the long vectors of a row's own cluster. Without edges between those of different
+//! clusters, a walk that climbs the wrong cluster has no way on, and misses every true neighbour.
 
 use super::graph::{Graph, Root};
 use super::insert::offer_edge;
 use super::node::{Link, Node, NodeId};
 use super::prune::Pruner;
+use super::ruler::Ruler;
 use super::search::Horizon;
 use super::walk::{Guide, Walk};
 use crate::Result;
@@ -15,7 +16,7 @@ use crate::job::Job;
 use crate::query::Scored;
 use crate::rows::{Row, Rows};
 
-/// A peak chooses its edges among this many of the nearest others,
+/// A peak chooses its edges among this many of the others,
 const CANDIDATES: usize = 256;
 /// and gives them one in this many of its places.
 const PLACES_PER_EDGE: usize = 4;
@@ -24,7 +25,7 @@ const CLIMB_RANK: usize = 4;
 const LONGEST_CLIMB: usize = 500;
 
 /// Links the peaks of the trial's queries to each other, and then the end of each failed climb to its peak.
-pub fn link_peaks(graph: &Graph, root: &Root, trial: &Trial, job: &Job) -> Result<()> {
+pub fn link_peaks(graph: &Graph, ruler: &Ruler, root: &Root, trial: &Trial, job: &Job) -> Result<()> {
     let best =
         |query| trial.nearest(query).iter().take(CLIMB_RANK).map(|each| each.tid.0 as NodeId).collect();
     let truths: Vec<Vec<NodeId>> = (0..trial.queries.len()).map(best).collect();
@@ -34,13 +35,14 @@ pub fn link_peaks(graph: &Graph, root: &Root, trial: &Trial, job: &Job) -> Resul
     let (rows, mut pruner) = (rows_of(graph, &peaks)?, Pruner::default());
     for (&peak, own) in peaks.iter().zip(rows.iter()) {
         job.host.poll();
+        let link_to = ruler.links_from(own);
         let others = peaks.iter().zip(rows.iter()).filter(|(other, _)| **other != peak);
-        let mut others: Vec<_> = others.map(|(id, row)| (link(graph, own, *id, row), row)).collect();
-        others.sort_unstable_by(|a, b| a.0.length.total_cmp(&b.0.length));
+        let mut others: Vec<_> = others.map(|(id, row)| (link_to(*id, row), row)).collect();
+        others.sort_unstable_by(|a, b| a.0.rank.total_cmp(&b.0.rank));
         let (links, others): (Vec<Link>, Vec<Row>) = others.into_iter().take(CANDIDATES).unzip();
         let chosen = pruner.choose(&graph.layout, &links, &others);
         for at in chosen.into_iter().take(graph.layout.degree / PLACES_PER_EDGE) {
-            pin(graph, (peak, own), (links[at].target, others[at]))?;
+            pin(graph, ruler, (peak, own), (links[at].target, others[at]))?;
         }
     }
     for (query, truth) in trial.queries.iter().zip(truths) {
@@ -52,7 +54,7 @@ pub fn link_peaks(graph: &Graph, root: &Root, trial: &Trial, job: &Job) -> Resul
             && !truth.contains(&end)
         {
             let rows = rows_of(graph, &[end, peak])?;
-            pin(graph, (end, rows.get(0)), (peak, rows.get(1)))?;
+            pin(graph, ruler, (end, rows.get(0)), (peak, rows.get(1)))?;
         }
     }
     Ok(())
@@ -64,13 +66,14 @@ fn rows_of(graph: &Graph, nodes: &[NodeId]) -> Result<Rows> {
     Ok(rows)
 }
 
-fn link(graph: &Graph, from: Row, target: NodeId, to: Row) -> Link {
-    Link { target, length: graph.layout.space.separation(from, to), pinned: false }
-}
-
-/// Pinned, since an insert would prune the edge for its length.
-fn pin(graph: &Graph, (source, from): (NodeId, Row), (target, to): (NodeId, Row)) -> Result<()> {
-    let edge = graph.layout.edge(from, to, Link { pinned: true, ..link(graph, from, target, to) });
+/// Pinned, since an insert would prune the edge for its rank.
+fn pin(
+    graph: &Graph,
+    ruler: &Ruler,
+    (source, from): (NodeId, Row),
+    (target, to): (NodeId, Row),
+) -> Result<()> {
+    let edge = graph.layout.edge(from, to, Link { pinned: true, ..ruler.links_from(from)(target, to) });
     offer_edge(graph, source, &edge, to).map(drop)
 }
 

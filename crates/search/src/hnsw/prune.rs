@@ -1,7 +1,7 @@
 //! Which of a node's candidates become its edges.
 //!
-//! A candidate is *crowded* by a shorter essential edge whose target is nearer to it than the node is. Those that
-//! nothing crowds are the *essential* edges, as in the HNSW paper. Coded edges then fill the places left.
+//! A candidate is *crowded* by an essential edge of a lower rank whose target is nearer to it than the node is.
+//! Those that nothing crowds are the *essential* edges, as in the HNSW paper. Coded edges then fill the places left.
 
 use super::node::{Layout, Link, Node};
 use super::sketch;
@@ -16,7 +16,7 @@ const ROUNDS: [f32; 3] = [1.0, 1.1, f32::INFINITY];
 
 /// Returns positions in `links`, the essential ones first.
 ///
-/// `links` are sorted by length. `measure` gives the separation of one from each of those after it.
+/// `links` are sorted by rank. `measure` gives the separation of one from each of those after it.
 fn choose(layout: &Layout, links: &[Link], mut measure: impl FnMut(usize, &mut [f32])) -> Vec<usize> {
     let mut kept = Vec::with_capacity(layout.degree);
     let lengths: Vec<f32> = links.iter().map(|link| link.length).collect();
@@ -75,7 +75,7 @@ impl Pruner {
 
 /// Chooses among a node's coded edges and a new one, from the angles between their codes alone.
 ///
-/// `links` are sorted by length, and `places` has the place of each in the node, or `degree` for the new one.
+/// `links` are sorted by rank, and `places` has the place of each in the node, or `degree` for the new one.
 pub fn choose_by_codes(node: Node, links: &[Link], places: &[usize], new: &Code) -> Vec<usize> {
     let Layout { degree, words, stride, .. } = *node.layout;
     let per_bit = std::f32::consts::PI / (32 * words).min(stride - crate::rows::HEAD_BYTES) as f32;

@@ -5,9 +5,11 @@
 use super::build;
 use super::copies::{Steps, read_bucket};
 use super::graph::{Graph, Root};
-use super::insert::{Neighbourhood, Seek, insert_in_layer};
+use super::insert::insert_in_layer;
+use super::neighbourhood::{Neighbourhood, Seek};
 use super::node::{Edge, Link, NO_NODE, Node, NodeId, pointing_at, state};
 use super::prune::Pruner;
+use super::ruler::Ruler;
 use super::sets::Bitmap;
 use super::walk::Walk;
 use crate::codec::Codec;
@@ -91,9 +93,9 @@ pub fn remove_doomed(graph: &Graph, codec: &Codec, job: &Job) -> Result<()> {
     if doomed.iter().count() > Root::read(graph.store)?.nodes as usize / RELINK_SHARE {
         build::relink(graph, codec, &doomed, job)?;
     }
-    let mut pruner = Pruner::default();
-    graph.blocks().try_for_each(|block| repair(graph, block, &doomed, &mut pruner))?;
-    let nodes = anchor(graph, &doomed)?;
+    let (ruler, mut pruner) = (Ruler::new(codec), Pruner::default());
+    graph.blocks().try_for_each(|block| repair(graph, &ruler, block, &doomed, &mut pruner))?;
+    let nodes = anchor(graph, &ruler, &doomed)?;
     // Buckets first: they are known by their nodes.
     let mut buckets = Bitmap::default();
     graph.for_each_slot(|id, slot| match slot.head() {
@@ -136,7 +138,7 @@ fn doom_upper_layers(graph: &Graph) -> Result<Bitmap> {
 }
 
 /// Replaces the edges from one page to doomed nodes, by a short walk from each node that has some.
-fn repair(graph: &Graph, block: Block, doomed: &Bitmap, pruner: &mut Pruner) -> Result<()> {
+fn repair(graph: &Graph, ruler: &Ruler, block: Block, doomed: &Bitmap, pruner: &mut Pruner) -> Result<()> {
     let (degree, mut hurt) = (graph.layout.degree, Vec::new());
     graph.read_block(block, |id, node| {
         if node.head().state == state::LIVE && node.links().any(|(_, link)| doomed.contains(link.target)) {
@@ -152,7 +154,9 @@ fn repair(graph: &Graph, block: Block, doomed: &Bitmap, pruner: &mut Pruner) -> 
         if let Some(record) = record {
             let (mut walk, others) = (Walk::new(graph, level), Seek::AllBut(id));
             walk.queue(id, 0.0)?;
-            let near = Neighbourhood::find(graph, walk, &record, degree, others)?;
+            // The best products of a row are less often each other's than its nearest are.
+            let count = if ruler.is_by_product() { 2 * degree } else { degree };
+            let near = Neighbourhood::find(graph, ruler, walk, &record, count, others)?;
             edges.extend(near.edges(graph, pruner).into_iter().map(|(edge, _)| edge));
         }
         changes.push((id, edges));
@@ -161,7 +165,7 @@ fn repair(graph: &Graph, block: Block, doomed: &Bitmap, pruner: &mut Pruner) -> 
 }
 
 /// Makes every live node reachable again by pinned edges alone. Returns how many there are.
-fn anchor(graph: &Graph, doomed: &Bitmap) -> Result<u32> {
+fn anchor(graph: &Graph, ruler: &Ruler, doomed: &Bitmap) -> Result<u32> {
     let (mut live, mut held, mut count) = (Vec::<Bitmap>::new(), Bitmap::default(), 0);
     graph.for_each_slot(|id, node| {
         let head = node.head();
@@ -172,7 +176,7 @@ fn anchor(graph: &Graph, doomed: &Bitmap) -> Result<u32> {
         count += live[head.level as usize].insert(id)? as u32;
         children(node).try_for_each(|child| held.insert(child).map(drop))
     })?;
-    let mut tree = Tree { graph, held, reached: Bitmap::default() };
+    let mut tree = Tree { graph, ruler, held, reached: Bitmap::default() };
     let entrances = Root::read(graph.store)?.entrances.map(|entrance| entrance.id);
     entrances
         .into_iter()
@@ -235,6 +239,7 @@ fn children(node: Node) -> impl Iterator<Item = NodeId> {
 
 struct Tree<'a> {
     graph: &'a Graph<'a>,
+    ruler: &'a Ruler,
     /// The nodes that some live node has a pinned edge to, and those that an entrance leads to by such edges.
     held: Bitmap,
     reached: Bitmap,
@@ -281,7 +286,7 @@ impl Tree<'_> {
         if is_top {
             return graph.edit_root(|root| root.add_entrance(id, level));
         }
-        insert_in_layer(graph, &Root::read(graph.store)?, &record, level + 1).map(drop)
+        insert_in_layer(graph, self.ruler, &Root::read(graph.store)?, &record, level + 1).map(drop)
     }
 }
 

@@ -4,7 +4,7 @@ use crate::table::*;
 use std::rc::Rc;
 use vector_ann_search::codec::Metric;
 use vector_ann_search::hnsw::count_unanchored;
-use vector_ann_search::index::{Effort, Index, MethodId, Options};
+use vector_ann_search::index::{Effort, Index, MethodId, Options, Ranker, Request};
 use vector_ann_search::job::Job;
 use vector_ann_search::store::Store;
 
@@ -226,22 +226,91 @@ fn the_vacuum_after_any_crash_leaves_every_node_reachable() {
     }
 }
 
-#[test]
-fn short_rows_that_are_nearest_to_all_neither_swell_the_graph_nor_hide_the_long() {
+/// Rows that are all far apart, but for a few short ones that are nearest to each, and some queries.
+fn with_short_rows(count: usize) -> (Vec<Vec<f32>>, Vec<Vec<f32>>) {
     let mut rng = fastrand::Rng::with_seed(5);
     let noisy = |row: Vec<f32>| row.iter().map(|value| value + 9.0 * (rng.f32() - 0.5)).collect();
-    let mut rows: Vec<Vec<f32>> = cloud(1, 5100, 96).into_iter().map(noisy).collect();
-    let queries = rows.split_off(5000);
-    let usual_pages = graph(Metric::L2, rows.clone()).store.page_count();
+    let mut rows: Vec<Vec<f32>> = cloud(1, count + 200, 96).into_iter().map(noisy).collect();
+    let queries = rows.split_off(count);
     rows.iter_mut().step_by(50).flatten().for_each(|value| *value /= 20.0);
+    (rows, queries)
+}
+
+#[test]
+fn short_rows_that_are_nearest_to_all_neither_swell_the_graph_nor_hide_the_long() {
+    let (rows, queries) = with_short_rows(5000);
     for metric in [Metric::L2, Metric::Ip] {
         let table = graph(metric, rows.clone());
         assert_sound(&table);
-        assert!(
-            table.store.page_count() < usual_pages * 3 / 2,
-            "{} pages for {usual_pages}",
-            table.store.page_count()
-        );
+        assert!(table.count("upper nodes") < rows.len() / 2);
         assert!(table.recall(&queries, 10, DEFAULT, |_| true) >= 0.93);
+    }
+}
+
+/// The nodes and codes that searches read at the least `ef_search` that reaches a recall of 0.95.
+fn work_at_equal_recall(table: &Table, queries: &[Vec<f32>]) -> usize {
+    let mut efforts = (10..100).step_by(2).map(|list| Some(Effort::Manual(list)));
+    let effort = efforts.find(|effort| table.recall(queries, 10, *effort, |_| true) >= 0.95).unwrap();
+    let (index, request) = (table.index(), Request { k: 10, effort, radius: f64::INFINITY, ties: false });
+    let work = |query: &Vec<f32>| {
+        let mut ranker = Ranker::new(&index, Some(&query[..].into()), request).unwrap();
+        assert!(ranker.next_batch(&index, &mut Heap(table, query, |_| true)).unwrap().is_ok());
+        ranker.work().iter().map(|work| work.1).sum::<usize>()
+    };
+    queries.iter().map(work).sum()
+}
+
+#[test]
+fn a_graph_of_products_is_as_good_after_inserts_and_deletes_as_a_built_one() {
+    let (mut rows, queries) = with_short_rows(3000);
+    let built = graph(Metric::Ip, rows.clone());
+    let most_work = work_at_equal_recall(&built, &queries) * 6 / 5;
+    let assert_as_good = |table: &Table| {
+        assert_sound(table);
+        assert!(table.recall(&queries, 10, DEFAULT, |_| true) >= 0.93);
+        assert!(table.count("upper nodes") < table.rows.len() / 16);
+        let work = work_at_equal_recall(table, &queries);
+        assert!(work <= most_work, "{work} against {most_work}");
+    };
+    let grow = |rows: &[Vec<f32>]| {
+        let mut table = graph(Metric::Ip, Vec::new());
+        table.insert(rows.to_vec());
+        assert_as_good(&table);
+        table
+    };
+    let mut table = grow(&rows);
+    // In steps small enough to be repaired one node at a time.
+    for some in rows.chunks(200) {
+        let oldest: Vec<_> = table.rows.keys().take(200).copied().collect();
+        table.vacuum(|row| oldest.contains(&row));
+        table.insert(some.to_vec());
+    }
+    assert_as_good(&table);
+    rows.sort_by_cached_key(|row| (-Metric::Ip.distance(row, row)).to_bits());
+    grow(&rows);
+    rows.reverse();
+    grow(&rows);
+}
+
+#[test]
+fn a_few_long_rows_that_are_best_for_all_cut_none_off_and_hide_no_twin() {
+    let mut rows = cloud(24, 4000, 24);
+    rows.iter_mut().flatten().for_each(|value| *value += 3.0);
+    rows[..150].iter_mut().flatten().for_each(|value| *value *= 100.0);
+    for mut table in both_ways(Metric::Ip, rows) {
+        let nodes = table.count("nodes");
+        table
+            .insert([cloud(25, 5, 24), vec![vec![0.0; 24]]].concat().into_iter().cycle().take(600).collect());
+        assert_sound(&table);
+        assert!(table.count("nodes") <= nodes + 12, "{} after {nodes}", table.count("nodes"));
+    }
+}
+
+#[test]
+fn an_update_under_inner_product_adds_no_node() {
+    let rows = with_short_rows(2000).0;
+    for mut table in both_ways(Metric::Ip, rows.clone()) {
+        table.insert(rows.clone());
+        assert!(table.count("nodes") <= 2020, "{}", table.count("nodes"));
     }
 }

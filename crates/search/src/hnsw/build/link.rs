@@ -8,8 +8,10 @@ use crate::error::filled;
 use crate::hnsw::LAYER_RATIO;
 use crate::hnsw::node::{Edge, Layout, Link, NodeId};
 use crate::hnsw::prune::Pruner;
+use crate::hnsw::ruler::Ruler;
 use crate::hnsw::sketch;
 use crate::job::Phase;
+use crate::query::Scored;
 use crate::rows::{HEAD_BYTES, Row};
 use crate::spool::{Grouped, Spool, ranges};
 use vector_ann_kernels::rotation::mix;
@@ -18,6 +20,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 /// Edges back are sorted into groups of this many tasks.
 const GROUP_TASKS: usize = 16;
 const NONE: u32 = u32::MAX;
+const PINNED: f32 = f32::NEG_INFINITY;
 /// How far ahead of their use records are asked for.
 const PREFETCHED_BYTES: usize = 3000;
 
@@ -27,8 +30,8 @@ const PREFETCHED_BYTES: usize = 3000;
 struct Request {
     from: u32,
     to: u32,
-    /// Negative for a pinned edge.
-    length: f32,
+    /// [`PINNED`] for a pinned edge.
+    rank: f32,
 }
 
 /// What the first pass leaves for the second.
@@ -67,9 +70,8 @@ impl<'a> Layer<'a> {
                 asked.resize_with(group_rows, Vec::new);
                 requests.read(rows.start / group_rows, |piece| {
                     piece.chunks_exact(size_of::<Request>()).map(parse).try_for_each(
-                        |Request { from, to, length }| {
-                            let link =
-                                Link { target: to, length: length.abs(), pinned: length.is_sign_negative() };
+                        |Request { from, to, rank }| {
+                            let link = Link { target: to, rank, pinned: rank == PINNED, ..Link::EMPTY };
                             crate::error::push(&mut asked[from as usize % group_rows], link)
                         },
                     )
@@ -101,24 +103,31 @@ impl<'a> Layer<'a> {
             let tasks = job.map(self.nearest(chunk, &records, &centres)?, |group| {
                 Ok(group.into_tasks(layout.space, step))
             })?;
-            let by_product = self.product_origin.is_some();
+            let ruler = &self.ruler;
             let prune = |mut task: Task, gathered: &Gathered| {
                 let mut pruner = Pruner::default();
-                for (node, links) in (task.first as u32..).zip(&mut task.links).filter(|_| by_product) {
-                    measure(&layout, node, links, gathered);
+                for (node, links) in
+                    (task.first as u32..).zip(&mut task.links).filter(|_| ruler.is_by_product())
+                {
+                    measure(&layout, ruler, node, links, gathered);
                 }
                 let choose = |links: &Vec<Link>| pruner.choose(&layout, links, &rows_of(links, gathered));
                 Ok((task.links.iter().map(choose).collect::<Vec<_>>(), task))
             };
-            self.run(tasks.into_iter().flatten().map(Ok), prune, |(choices, task)| {
+            self.run(tasks.into_iter().flatten().map(Ok), prune, |(choices, mut task)| {
                 let (mut words, mut requests) = (Vec::new(), Vec::new());
-                for ((node, links), choice) in (task.first as u32..).zip(&task.links).zip(choices) {
+                for ((node, links), choice) in (task.first as u32..).zip(&mut task.links).zip(choices) {
                     let kept = choice.iter().map(|at| links[*at].target).chain(std::iter::repeat(NONE));
                     words.extend(kept.take(layout.degree));
-                    let request = |link: &Link, length| Request { from: link.target, to: node, length };
-                    requests.extend(choice.iter().map(|at| request(&links[*at], links[*at].length.abs())));
+                    let request =
+                        |link: &Link| Request { from: link.target, to: node, rank: link.back_to(node).rank };
+                    requests.extend(choice.iter().map(|at| request(&links[*at])));
                     if !anchors {
                         continue;
+                    }
+                    // By length, which spares the long rows: every search passes through them.
+                    if ruler.is_by_product() {
+                        links.sort_unstable_by_key(|link| link.length.to_bits());
                     }
                     let seniors = || {
                         links
@@ -140,7 +149,7 @@ impl<'a> Layer<'a> {
                         Some((senior, parent)) => {
                             children[parent as usize] += 1;
                             youngest[senior.target as usize] = node;
-                            requests.push(Request { from: parent, to: node, length: -senior.length.abs() });
+                            requests.push(Request { from: parent, to: node, rank: PINNED });
                         }
                         None => crate::error::push(&mut draft.roots, node)?,
                     }
@@ -160,24 +169,27 @@ fn rows_of<'a>(links: &[Link], gathered: &'a Gathered) -> Vec<Row<'a>> {
     records.map(Row::parse).collect()
 }
 
-/// Sorts a node's links by their true lengths.
-fn measure(layout: &Layout, node: u32, links: &mut [Link], gathered: &Gathered) {
-    let own = Row::parse(gathered.record(node));
+/// Sorts a node's links by their true ranks.
+fn measure(layout: &Layout, ruler: &Ruler, node: u32, links: &mut [Link], gathered: &Gathered) {
+    let link_to = ruler.links_from(Row::parse(gathered.record(node)));
     let ahead = PREFETCHED_BYTES.div_ceil(layout.stride);
     for at in 0..links.len() + ahead {
         links.get(at).inspect(|later| vector_ann_kernels::prefetch(gathered.record(later.target)));
         if let Some(link) = at.checked_sub(ahead).map(|at| &mut links[at]) {
-            link.length = layout.space.separation(own, Row::parse(gathered.record(link.target)));
+            *link = Link {
+                pinned: link.pinned,
+                ..link_to(link.target, Row::parse(gathered.record(link.target)))
+            };
         }
     }
-    links.sort_unstable_by_key(|link| link.length.to_bits());
+    links.sort_unstable_by_key(|link| Scored::new(link.rank, ()));
 }
 
 /// A node's candidates: the edges asked of it and its own choices, some of them twice.
 fn merge(layout: &Layout, choices: &[u8], asked: &mut Vec<Link>) -> Vec<Link> {
     // A hub is asked by thousands.
     if asked.len() > 2 * layout.degree {
-        asked.select_nth_unstable_by_key(2 * layout.degree, |link| (!link.pinned, link.length.to_bits()));
+        asked.select_nth_unstable_by_key(2 * layout.degree, |link| Scored::new(link.rank, ()));
         asked.truncate(2 * layout.degree);
     }
     let chosen =
@@ -191,6 +203,7 @@ fn merge(layout: &Layout, choices: &[u8], asked: &mut Vec<Link>) -> Vec<Link> {
 /// Each of a task's nodes and its edges. `id` tells where the node with a number is.
 pub fn edges_of(
     layout: &Layout,
+    ruler: &Ruler,
     task: Task,
     gathered: &Gathered,
     id: impl Fn(u32) -> NodeId,
@@ -200,7 +213,7 @@ pub fn edges_of(
         links.sort_unstable_by_key(|link| (link.target as u64) << 1 | !link.pinned as u64);
         links.dedup_by_key(|link| link.target);
         let own = Row::parse(gathered.record(node));
-        measure(layout, node, &mut links, gathered);
+        measure(layout, ruler, node, &mut links, gathered);
         let rows: Vec<Row> = links.iter().map(|link| Row::parse(gathered.record(link.target))).collect();
         let kept = match links.len() > layout.degree {
             true => pruner.choose(layout, &links, &rows),

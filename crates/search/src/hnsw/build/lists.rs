@@ -93,7 +93,7 @@ impl<'a> Lists<'a> {
     }
 }
 
-fn hash(code: &[u8]) -> u64 {
+pub fn hash(code: &[u8]) -> u64 {
     // From the end, since the code's length is a multiple of eight and its head's is not.
     let words = code.as_rchunks::<8>().1.iter().enumerate();
     words.fold(0, |sum, (at, word)| sum ^ mix(u64::from_le_bytes(*word), at as u64))

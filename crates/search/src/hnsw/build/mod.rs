@@ -15,9 +15,10 @@ mod nearest;
 use super::copies::add_rows;
 use super::graph::{Graph, Root};
 use super::node::{Edge, Link, NodeId, pointing_at};
+use super::ruler::Ruler;
 use super::sets::Bitmap;
 use super::{DEFAULT_EF_CONSTRUCTION, DEFAULT_M, LAYER_RATIO, calibration};
-use crate::codec::{Codec, Metric};
+use crate::codec::Codec;
 use crate::index::Options;
 use crate::job::Job;
 use crate::spool::Spool;
@@ -35,9 +36,7 @@ struct Layer<'a> {
     lists: Lists<'a>,
     /// How many candidates each node considers.
     candidates: usize,
-    /// Under inner product, where the zero vector lies. Candidates are then the rows of the greatest products,
-    /// since the nearest may be just the shortest.
-    product_origin: Option<Vec<f32>>,
+    ruler: Ruler,
     /// The memory that the rows leave.
     memory: usize,
 }
@@ -52,13 +51,12 @@ impl<'a> Layer<'a> {
     ) -> Layer<'a> {
         let held = if lists.rows.is_in_memory() { lists.rows.len() * lists.rows.stride() } else { 0 };
         let candidates = (ef_construction as usize).max(graph.layout.degree).max(LAYER_RATIO);
-        let product_origin = codec.origin().filter(|_| codec.metric == Metric::Ip);
         Layer {
             graph,
             job,
             lists,
             candidates,
-            product_origin,
+            ruler: Ruler::new(codec),
             memory: job.memory.saturating_sub(held).max(job.memory / 2),
         }
     }
@@ -68,10 +66,11 @@ impl<'a> Layer<'a> {
         let (graph, layout, count) = (self.graph, self.graph.layout, self.lists.rows.len());
         let first = layout.ids(graph.allocate(count)?).start;
         let id = |number: u32| first + number * layout.span as u32;
+        let ruler = &self.ruler;
         let pages_of = |task: Task, gathered: &Gathered| {
             let mut bytes = vec![0; task.links.len().div_ceil(layout.per_page) * layout.span * BODY_BYTES];
             let start = layout.locate(id(task.first as u32)).0;
-            for (node, edges) in edges_of(&layout, task, gathered, id) {
+            for (node, edges) in edges_of(&layout, ruler, task, gathered, id) {
                 let (block, slot) = layout.locate(id(node));
                 let offset = (block - start) as usize * BODY_BYTES + slot.start;
                 layout.write(&mut bytes[offset..], level, gathered.record(node), edges);
@@ -138,11 +137,11 @@ pub fn relink(graph: &Graph, codec: &Codec, doomed: &Bitmap, job: &Job) -> Resul
     if rows.is_empty() {
         return Ok(());
     }
-    let lists = Lists::sort(codec, rows, false, job)?.0;
+    let (lists, ruler) = (Lists::sort(codec, rows, false, job)?.0, Ruler::new(codec));
     let work = |task: Task, gathered: &Gathered| {
         let id = |number| Tid::read(gathered.record(number)).0 as NodeId;
         let mut nodes: Vec<_> =
-            edges_of(&layout, task, gathered, id).map(|(node, edges)| (id(node), edges)).collect();
+            edges_of(&layout, &ruler, task, gathered, id).map(|(node, edges)| (id(node), edges)).collect();
         nodes.sort_unstable_by_key(|node| node.0);
         nodes
     };

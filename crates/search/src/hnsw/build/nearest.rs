@@ -10,7 +10,6 @@ use crate::rows::{HEAD_BYTES, Row, Rows};
 use crate::space::Space;
 use crate::spool::ranges;
 use std::ops::Range;
-use vector_ann_kernels::int8;
 use vector_ann_kernels::panel::Panel;
 use vector_ann_kernels::select::sortable;
 
@@ -32,13 +31,6 @@ impl Batch {
     /// The rows may be sketches already.
     pub fn of_sketches(rows: &Rows, width: usize) -> Batch {
         Batch::favouring(rows, width, |_| 0.0)
-    }
-
-    /// The rows rank by their products: a squared distance less the row's squared length.
-    fn by_product(rows: &Rows, origin: &[f32]) -> Batch {
-        Batch::favouring(rows, sketch::width(rows.width()), |row| {
-            int8::l2_squared(origin, row.code, row.scale)
-        })
     }
 
     fn favouring(rows: &Rows, width: usize, favour: impl Fn(Row) -> f32) -> Batch {
@@ -174,7 +166,7 @@ impl Layer<'_> {
             true => (chunk.len() / (4 * job.threads())).clamp(256, 4096).min((1 << 22) / stride),
             false => ((1 << 19) / stride).clamp(24, 256),
         };
-        let (probes, candidates, origin) = (self.probes(), self.candidates, self.product_origin.as_deref());
+        let (probes, candidates, ruler) = (self.probes(), self.candidates, &self.ruler);
         let part = |rows: Range<usize>| {
             let homes: Vec<usize> = rows.clone().map(|row| self.lists.list_of(chunk.start + row)).collect();
             (chunk.start + rows.start, &records[rows.start * stride..rows.end * stride], homes)
@@ -199,9 +191,9 @@ impl Layer<'_> {
             }
             let mut batches = job.map(loaded, |(list, first, records)| {
                 let rows = Rows::from_records(stride, records.into_owned());
-                let batch = match origin {
-                    Some(origin) => Batch::by_product(&rows, origin),
-                    None => Batch::new(space, rows),
+                let batch = match ruler.is_by_product() {
+                    true => Batch::favouring(&rows, sketch::width(rows.width()), |row| ruler.favour(row)),
+                    false => Batch::new(space, rows),
                 };
                 Ok((list, first, batch))
             })?;
@@ -265,9 +257,7 @@ impl<'a> Seekers<'a> {
                     0.0
                 };
                 let others = self.best.of(at).filter(|(other, _)| *other as usize != self.first + at);
-                others
-                    .map(|(target, score)| Link { target, length: (score + own).max(0.0), pinned: false })
-                    .collect()
+                others.map(|(target, score)| Link::of_length(target, (score + own).max(0.0))).collect()
             };
             Task { first, links: rows.map(links).collect() }
         });
