@@ -63,6 +63,22 @@ def test_an_error_keeps_its_code_its_fields_and_its_context(db, statement, ours)
     assert ours in found.context or ours in plan(db, statement)
 
 
+def test_so_does_one_from_an_index_expression(db):
+    db.execute("""
+        CREATE FUNCTION touchy(v vector) RETURNS vector IMMUTABLE LANGUAGE plpgsql AS $$
+        BEGIN
+            IF current_setting('application_name') = 'touchy' THEN PERFORM public.refuse(0); END IF;
+            RETURN v;
+        END $$;
+        CREATE TABLE grown (v vector) WITH (autovacuum_enabled = off);
+        CREATE INDEX small ON grown USING ivfpq (touchy(v)) WITH (refine = off);
+        INSERT INTO grown SELECT ARRAY[n % 50, n / 50] FROM generate_series(1, 2100) n;
+        SET application_name = touchy""")
+    checks = [f"SELECT vector_ann_{name}('small')" for name in ("check", "recall")]
+    for statement in ["VACUUM grown", *checks]:
+        assert error_of(db, statement).sqlstate == "PT403", statement
+
+
 def test_errors_that_a_filter_catches_are_not_taken_for_a_later_one(db):
     db.execute("""
         CREATE FUNCTION lenient(int) RETURNS bool STABLE LANGUAGE plpgsql AS $$

@@ -2,6 +2,8 @@
 
 use super::build::read_value;
 use super::{IndexRelation, OrRaise};
+use crate::error::keeping_errors_whole;
+use crate::fmgr::guarded;
 use crate::nodes::{in_context, owned_by_context};
 use crate::storage::{IndexedValues, Work, item_pointer, tid_of, with_job};
 use crate::types::Kind;
@@ -82,13 +84,12 @@ pub unsafe extern "C-unwind" fn bulk_delete(
     }
 }
 
-#[pg_guard]
 pub unsafe extern "C-unwind" fn clean_up(
     info: *mut IndexVacuumInfo,
     result: *mut IndexBulkDeleteResult,
 ) -> *mut IndexBulkDeleteResult {
     // SAFETY: the arguments are VACUUM's.
-    unsafe {
+    let clean_up = || unsafe {
         if (*info).analyze_only {
             return result;
         }
@@ -102,5 +103,6 @@ pub unsafe extern "C-unwind" fn clean_up(
         result.pages_free = facts.pages.iter().find(|part| part.0 == "free").map_or(0, |part| part.1 as u32);
         result.pages_deleted = result.pages_free;
         result
-    }
+    };
+    guarded(|| keeping_errors_whole(clean_up))
 }

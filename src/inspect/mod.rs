@@ -6,7 +6,7 @@ mod queries;
 mod recall;
 mod refine;
 
-use crate::error::shown;
+use crate::error::{keeping_errors_whole, shown};
 use crate::fmgr::{Call, RowSet};
 use crate::index::IndexRelation;
 use pgrx::pg_sys::{self, Datum, Oid};
@@ -106,7 +106,7 @@ impl Opened {
             let level = pg_sys::NewGUCNestLevel();
             #[cfg(not(any(feature = "pg15", feature = "pg16")))]
             pg_sys::RestrictSearchPath();
-            let outcome = self.index.guard(evaluate);
+            let outcome = keeping_errors_whole(|| self.index.guard(evaluate));
             pg_sys::AtEOXact_GUC(false, level);
             pg_sys::SetUserIdAndSecContext(user, context);
             outcome
