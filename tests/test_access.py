@@ -2,8 +2,8 @@
 
 import psycopg
 import pytest
-from asking import one
-from workload import METHODS, create_items, faults, judge, plan_of, search_of, truth_of
+from asking import one, plan
+from workload import METHODS, create_items, faults, judge, search_of, truth_of
 
 INSPECTORS = ["vector_ann_info", "vector_ann_check", "vector_ann_recall"]
 
@@ -58,9 +58,9 @@ def test_row_security(db, method):
         judge(db.execute(statement).fetchall(), truth, 10)
     for function in INSPECTORS:
         assert_denied(db, f"SELECT * FROM {function}('{method}')")
-    plan = plan_of(db, f"ANALYZE {search_of(method, -1, 10)}")
-    assert f"Index Name: {method}" in plan
-    assert not any(count in plan for count in ["Rows Checked", "Codes Read", "Nodes Read"])
+    told = plan(db, search_of(method, -1, 10), "ANALYZE")
+    assert f"Index Name: {method}" in told
+    assert not any(count in told for count in ["Rows Checked", "Codes Read", "Nodes Read"])
 
 
 @pytest.mark.parametrize("method", METHODS)

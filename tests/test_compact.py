@@ -3,11 +3,11 @@
 import numpy as np
 import psycopg
 import pytest
-from asking import one
+from asking import one, plan
 from neighbours import clustered, literal, make_table, recall
 from psycopg import errors
 from test_ivfpq import info, measured
-from workload import faults, load, plan_of
+from workload import faults, load
 
 from scripts.cluster import Cluster
 
@@ -57,10 +57,10 @@ def test_every_kind_of_query_is_right(t):
     )
     assert recall(t.execute(f"{search} LIMIT 100").fetchall(), truth[:100]) > 0.9
     t.execute("SET enable_seqscan = off")
-    assert "Index Scan" in plan_of(t, search)
+    assert "Index Scan" in plan(t, search)
     assert [row[1] for row in t.execute(search)] == [row[1] for row in truth]
     t.execute("ALTER INDEX t_v SET (refine = off); SET vector_ann.target_recall = 1")
-    assert "Sort" in plan_of(t, search)
+    assert "Sort" in plan(t, search)
     assert t.execute(f"{search} LIMIT 100").fetchall() == truth[:100]
 
     make_table(t, "q", 400, seed=3)
@@ -105,7 +105,7 @@ def test_vacuum_clusters_from_dead_and_toasted_rows(db, connect, storage, key):
     column, kind = key.split()[0], "vector" if key == "v" else "halfvec"
     for n in (12, 15, 298):
         search = f"SELECT n FROM t ORDER BY {column} <-> '{literal(vectors[n])}'::{kind} LIMIT 1"
-        assert "t_v" in plan_of(old, search)
+        assert "t_v" in plan(old, search)
         assert one(old, search) == n
     old.execute("COMMIT")
     db.execute("DELETE FROM t WHERE n > 400")

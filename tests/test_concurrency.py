@@ -4,6 +4,7 @@ import contextlib
 
 import psycopg
 import pytest
+from asking import plan
 from workload import (
     INDEXES,
     METHODS,
@@ -19,7 +20,6 @@ from workload import (
     judge,
     lateral_join,
     lost_pages,
-    plan_of,
     search,
     search_of,
     truth_of,
@@ -77,10 +77,7 @@ def test_an_open_cursor_outlives_its_pages(db, connect, exact):
     truth = {method: truth_of(reader, method, -1) for method in METHODS}
     for method in METHODS:
         cursor = f"DECLARE {method} CURSOR FOR {search_of(method, -1, 'ALL')}"
-        assert (
-            method
-            in plan_of(reader, cursor).splitlines()[0] + plan_of(reader, cursor).splitlines()[1]
-        )
+        assert method in plan(reader, cursor).splitlines()[0] + plan(reader, cursor).splitlines()[1]
         reader.execute(cursor)
         found[method] = reader.execute(f"FETCH 5 FROM {method}").fetchall()
     for round in range(3):

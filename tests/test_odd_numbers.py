@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from workload import METHODS, amount, faults, load, plan_of
+from asking import plan
+from workload import METHODS, amount, faults, load
 
 
 def with_first(vectors, value):
@@ -48,7 +49,7 @@ def test_odd_numbers(module_db, method, shape):
             np.testing.assert_array_equal([row[0] for row in db.execute(search)], truth)
             db.execute("RESET vector_ann.target_recall")
             found = np.array([row[0] for row in db.execute(search)])
-            assert len(found) == 10 and "Seq Scan" not in plan_of(db, search)
+            assert len(found) == 10 and "Seq Scan" not in plan(db, search)
             hits += (~(found > truth[-1])).sum()
         assert hits >= 85, (metric, grown)
         sides = "'SELECT n, v FROM t WHERE n % 29 = 0', 'TABLE t'"

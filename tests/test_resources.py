@@ -5,8 +5,8 @@ import time
 import numpy as np
 import psycopg
 import pytest
-from asking import one
-from workload import METHODS, Load, amount, create_items, limit, load, plan_of, search_of, status
+from asking import one, plan
+from workload import METHODS, Load, amount, create_items, limit, load, search_of, status
 
 
 @pytest.fixture(scope="module")
@@ -119,7 +119,7 @@ def test_a_search_keeps_to_its_memory(db, connect, method):
         with connect() as searcher:
             searcher.execute("SET vector_ann.search_memory = '16MB'; SET jit = off")
             searcher.execute("SET vector_ann.filter_strategy = index; SET enable_sort = off")
-            assert "Vector Search" in plan_of(searcher, statement)
+            assert "Vector Search" in plan(searcher, statement)
             before, peak = status(searcher, "RssAnon"), [0]
 
             def watch(_, __, searcher=searcher, peak=peak):

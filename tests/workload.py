@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import psycopg
-from asking import one
+from asking import one, plan
 
 # Each is also the name of a column, and of its index.
 METHODS = ["ivfpq", "hnsw"]
@@ -74,10 +74,6 @@ def search_of(method, query, k, where="true"):
     return f"SELECT id, version, {distance} FROM items WHERE {where} ORDER BY 3 LIMIT {k}"
 
 
-def plan_of(db, query):
-    return "\n".join(line for (line,) in db.execute(f"EXPLAIN {query}"))
-
-
 def truth_of(db, method, query, where="true"):
     """Every row that passes, nearest first. No index can serve a query without an order."""
     rows = db.execute(f"SELECT id, version, {method} <-> spot({query}) FROM items WHERE {where}")
@@ -110,7 +106,7 @@ def faults(db, index):
 def assert_sound(db):
     for method in INDEXES:
         assert faults(db, method) == []
-        assert f"Index Name: {method}" in plan_of(db, search_of(method, 1, 10))
+        assert f"Index Name: {method}" in plan(db, search_of(method, 1, 10))
         verify_search(db, method, -1, exact=True)
         assert sum(verify_search(db, method, -query) for query in range(10)) >= 8
 
