@@ -22,6 +22,7 @@ use vector_ann_kernels::{exact, int8};
 
 /// With more, a block of codes would not fit in a page.
 pub const MAX_CODE_BYTES: u32 = 240;
+const _: () = assert!(2 * MAX_CODE_BYTES as usize <= vector_ann_kernels::fastscan::MAX_PARTS);
 const DEFAULT_MAX_PARTS: usize = 256;
 pub const MAX_DEPTH: usize = 4;
 const TRAINING_ROUNDS: usize = 12;
