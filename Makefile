@@ -142,13 +142,16 @@ FUZZ ?= 300
 fuzz_root := $(CACHE)/cargo-fuzz
 
 # The sanitizer is an unstable feature, which RUSTC_BOOTSTRAP lets a stable compiler use.
+run_fuzzer = PATH="$(fuzz_root)/bin:$$PATH" RUSTC_BOOTSTRAP=1 cargo fuzz run --codegen-units 16 $(1) -- \
+	-max_total_time=$(FUZZ) -timeout=60 -dict=fuzz/words.dict
+
+# libFuzzer lengthens its inputs only after hundreds of runs. `pages` makes a few a second, and an edit takes 8 bytes.
 fuzz: setup
 	scripts/setup g++
 	cargo install cargo-fuzz --version 0.13.2 --locked --debug --root '$(fuzz_root)'
-	for target in text binary pages; do \
-		PATH="$(fuzz_root)/bin:$$PATH" RUSTC_BOOTSTRAP=1 cargo fuzz run --codegen-units 16 $$target -- \
-			-max_total_time=$(FUZZ) -timeout=60 -dict=fuzz/words.dict || exit; \
-	done
+	$(call run_fuzzer,text)
+	$(call run_fuzzer,binary)
+	$(call run_fuzzer,pages) -len_control=0 -max_len=65
 
 test-arm64: setup $(arm64_rustc)
 	scripts/setup qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
