@@ -40,10 +40,24 @@ dispatch! {
 }
 
 dispatch! {
-    /// Raises each edge's crowding to its length over how far its end is `apart` from another's.
-    pub fn crowd(crowding: &mut [f32], lengths: &[f32], apart: &[f32]) {
-        for ((crowding, length), apart) in crowding.iter_mut().zip(lengths).zip(apart) {
-            *crowding = crowding.max(length / apart.max(f32::MIN_POSITIVE));
+    /// Raises the crowding of each edge past `after` to its length over how far its end is `apart` from that one's.
+    pub fn crowd(crowding: &mut [[f32; LANES]], lengths: &[[f32; LANES]], apart: &[[f32; LANES]], after: usize) {
+        for group in (after + 1) / LANES..crowding.len() {
+            let (old, lengths, apart) = (crowding[group], lengths[group], apart[group]);
+            let skipped = (after + 1).saturating_sub(group * LANES) as u32;
+            crowding[group] = from_fn(|at| {
+                let new = lengths[at] / if apart[at] > f32::MIN_POSITIVE { apart[at] } else { f32::MIN_POSITIVE };
+                if (at as u32 >= skipped) & (new > old[at]) { new } else { old[at] }
+            });
+        }
+    }
+}
+
+dispatch! {
+    /// The squared distances of one row from others, given their codes' products and each one's scale and squared norm.
+    pub fn separate(own: [f32; 2], others: [&[[f32; LANES]]; 2], dots: &[[i32; LANES]], apart: &mut [[f32; LANES]]) {
+        for (((apart, dots), scales), norms) in apart.iter_mut().zip(dots).zip(others[0]).zip(others[1]) {
+            *apart = from_fn(|at| own[1] + norms[at] - 2.0 * own[0] * (scales[at] * dots[at] as f32));
         }
     }
 }

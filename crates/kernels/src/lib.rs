@@ -14,6 +14,7 @@ pub mod fastscan;
 pub mod halves;
 pub mod int8;
 mod lanes;
+pub mod least;
 pub mod minima;
 pub mod panel;
 pub mod product;

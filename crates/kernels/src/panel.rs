@@ -145,11 +145,9 @@ dispatch! {
             for (piece, code) in pieces.iter_mut().zip(codes) {
                 *piece = code.as_bytes().as_chunks::<16>().0[step];
             }
-            for (line, words) in lines.iter_mut().zip(L::transpose(&pieces)) {
-                for (byte, word) in line.0.iter_mut().zip(words) {
-                    *byte = word ^ 0x80;
-                }
-            }
+            let mut words: [u32; 64] = zerocopy::transmute!(L::transpose(&pieces));
+            words.iter_mut().for_each(|word| *word ^= 0x8080_8080);
+            *lines = zerocopy::transmute!(words);
         }
     }
 }

@@ -179,6 +179,14 @@ impl Rows {
 
 /// Moves the record at `sources[at]` to `at`, for every `at`.
 pub fn permute(records: &mut [u8], stride: usize, mut sources: Vec<u32>) {
+    if stride < HEAD_BYTES {
+        // Following the cycles would wait for memory at every step, which only a long record makes up for.
+        let old = records.to_vec();
+        for (record, source) in records.chunks_exact_mut(stride).zip(sources) {
+            record.copy_from_slice(&old[source as usize * stride..][..stride]);
+        }
+        return;
+    }
     let mut held = vec![0; stride];
     for start in 0..sources.len() {
         held.copy_from_slice(&records[start * stride..][..stride]);

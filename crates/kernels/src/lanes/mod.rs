@@ -30,6 +30,11 @@ pub trait Lanes {
     fn totals(sums: Self::Sums) -> [i32; 16];
     /// A bit for each score that is no more than `limit`.
     fn at_most(scores: &[f32; 16], limit: f32) -> u16;
+    /// Copies the values whose bits are set to the start of `packed`, and may overwrite the rest of it.
+    #[inline(always)]
+    fn compress(values: &[u32; 16], mask: u16, packed: &mut [u32; 16]) {
+        crate::set_bits(mask as u32).zip(packed).for_each(|(at, place)| *place = values[at]);
+    }
     /// Sums the table entries that each of a block's 32 rows selects; see [`crate::fastscan`].
     fn look_up(codes: &[[u8; 64]], tables: &[[u8; 64]]) -> [[u16; 16]; 2];
     /// Makes a line of each of the four words that every row has.

@@ -47,6 +47,12 @@ impl Lanes for Avx512 {
     }
 
     #[inline(always)]
+    fn compress(values: &[u32; 16], mask: u16, packed: &mut [u32; 16]) {
+        // SAFETY: the CPU supports this level.
+        *packed = transmute!(unsafe { _mm512_maskz_compress_epi32(mask, transmute!(*values)) });
+    }
+
+    #[inline(always)]
     fn look_up(codes: &[[u8; 64]], tables: &[[u8; 64]]) -> [[u16; 16]; 2] {
         // SAFETY: the CPU supports this level.
         unsafe {

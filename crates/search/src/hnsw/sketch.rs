@@ -2,8 +2,7 @@
 //!
 //! The rotation spreads every difference evenly, so they give each squared distance within about 4%.
 
-use crate::Result;
-use crate::rows::{Row, Rows};
+use crate::rows::Row;
 use vector_ann_kernels::{LANES, int8};
 
 const LEAST_WIDTH: usize = 512;
@@ -34,16 +33,4 @@ pub fn of(row: Row<'_>, width: usize) -> Row<'_> {
     }
     let Row { code, scale, .. } = cut(row, width);
     Row { code, scale, norm_squared: scale * (scale * int8::dot_codes(code, code) as f32), ..row }
-}
-
-pub fn point(whole: &[f32]) -> Vec<f32> {
-    let width = width(whole.len());
-    whole[..width].iter().map(|value| value * gain(whole.len(), width)).collect()
-}
-
-pub fn rows(whole: &Rows) -> Result<Rows> {
-    let mut sketches = Rows::new(width(whole.width()));
-    sketches.reserve(whole.len())?;
-    whole.iter().try_for_each(|row| sketches.push(row.tid, &cut(row, sketches.width()).decode()))?;
-    Ok(sketches)
 }

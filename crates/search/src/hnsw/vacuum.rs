@@ -23,6 +23,8 @@ use crate::{Result, Tid};
 const EMPTY_SHARE: usize = 8;
 /// With more than this share of the nodes doomed, linking all anew is quicker than repairing each, and better.
 const RELINK_SHARE: usize = 12;
+/// The same where edges rank by products, and a repair takes a longer walk.
+const PRODUCT_RELINK_SHARE: usize = 32;
 
 /// Removes dead rows' pointers, and dooms the nodes that have none left.
 pub fn delete(graph: &Graph, reaper: &mut Reaper) -> Result<()> {
@@ -90,10 +92,11 @@ fn review_buckets(graph: &Graph, id: NodeId) -> Result<()> {
 
 pub fn remove_doomed(graph: &Graph, codec: &Codec, job: &Job) -> Result<()> {
     let doomed = doom_upper_layers(graph)?;
-    if doomed.iter().count() > Root::read(graph.store)?.nodes as usize / RELINK_SHARE {
+    let (ruler, mut pruner) = (Ruler::new(codec), Pruner::default());
+    let share = if ruler.is_by_product() { PRODUCT_RELINK_SHARE } else { RELINK_SHARE };
+    if doomed.iter().count() > Root::read(graph.store)?.nodes as usize / share {
         build::relink(graph, codec, &doomed, job)?;
     }
-    let (ruler, mut pruner) = (Ruler::new(codec), Pruner::default());
     graph.blocks().try_for_each(|block| repair(graph, &ruler, block, &doomed, &mut pruner))?;
     let nodes = anchor(graph, &ruler, &doomed)?;
     // Buckets first: they are known by their nodes.

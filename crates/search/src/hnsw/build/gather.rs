@@ -1,13 +1,11 @@
 //! Runs tasks that need the records of their nodes' candidates, wherever in the layer those lie.
 
 use super::Layer;
+use super::threads::in_order;
 use crate::Result;
 use crate::hnsw::node::Link;
 use crate::hnsw::sets::Bitmap;
-use crate::job::Job;
 use std::borrow::Cow;
-use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Records this close in the file are fetched by one read, of no more than `READ_BYTES`.
 const GAP_BYTES: usize = 8 << 10;
@@ -110,59 +108,4 @@ impl Layer<'_> {
         }
         Ok(())
     }
-}
-
-fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
-    shared.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Leaves the helpers nothing more to do, once the job's own thread has failed or been cancelled.
-struct Abandon<'a, T>(&'a Mutex<VecDeque<T>>);
-
-impl<T> Drop for Abandon<'_, T> {
-    fn drop(&mut self) {
-        lock(self.0).clear();
-    }
-}
-
-/// Unlike under [`Job::feed`], the helpers go on through all the tasks while `finish` waits for the disk.
-fn in_order<R: Send>(
-    job: &Job,
-    tasks: Vec<Task>,
-    work: impl Fn(Task) -> Result<R> + Sync,
-    finish: &mut impl FnMut(R) -> Result<()>,
-) -> Result<()> {
-    let results: Vec<Mutex<Option<Result<R>>>> = tasks.iter().map(|_| Mutex::new(None)).collect();
-    let queue = Mutex::new(tasks.into_iter().zip(&results).collect::<VecDeque<_>>());
-    let step = || {
-        let next = lock(&queue).pop_front();
-        next.map(|(task, result)| {
-            let done = work(task);
-            *lock(result) = Some(done);
-        })
-    };
-    let mut unfinished = results.iter().peekable();
-    let mut catch_up = || -> Result<()> {
-        while let Some(done) = unfinished.peek().and_then(|result| lock(result).take()) {
-            unfinished.next();
-            finish(done?)?;
-        }
-        Ok(())
-    };
-    let mut lead = || -> Result<()> {
-        let _abandon = Abandon(&queue);
-        while step().is_some() {
-            job.host.poll();
-            catch_up()?;
-        }
-        Ok(())
-    };
-    match job.helpers.filter(|_| job.host.wake_helpers()) {
-        None => lead()?,
-        Some(pool) => pool.in_place_scope(|scope| {
-            (1..job.threads()).for_each(|_| scope.spawn(|_| while step().is_some() {}));
-            lead()
-        })?,
-    }
-    catch_up()
 }

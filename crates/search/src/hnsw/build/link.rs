@@ -1,8 +1,9 @@
 //! Turns each node's nearest into edges, both ways.
 
 use super::Layer;
+use super::centres::Router;
 use super::gather::{Gathered, Task};
-use super::nearest::Batch;
+use super::threads::map;
 use crate::Result;
 use crate::error::filled;
 use crate::hnsw::LAYER_RATIO;
@@ -91,17 +92,17 @@ impl<'a> Layer<'a> {
         let (layout, count, job) = (self.graph.layout, self.lists.rows.len(), self.job);
         let mut draft = Draft {
             choices: Spool::new(job.host, 4 * layout.degree, self.memory / 32),
-            requests: Spool::new(job.host, size_of::<Request>(), self.memory / 32),
+            requests: Spool::new(job.host, size_of::<Request>(), self.memory / 16),
             roots: Vec::new(),
         };
         let (mut children, seniority) = (filled(0u8, count)?, |node: u32| mix(count as u64, node as u64));
         let mut youngest = filled(NONE, if anchors { count } else { 0 })?;
-        let (centres, step) = (Batch::new(layout.space, self.lists.centres.clone()), self.task_rows());
+        let (router, step) = (Router::new(layout.space, &self.lists.centres), self.task_rows());
         for chunk in ranges(count, self.chunk_rows()) {
             job.host.progress(Phase::Linking, chunk.start, count);
             let records = self.lists.rows.read(chunk.clone())?;
-            let tasks = job.map(self.nearest(chunk, &records, &centres)?, |group| {
-                Ok(group.into_tasks(layout.space, step))
+            let tasks = map(job, self.nearest(chunk, &records, &router)?, |party| {
+                Ok(party.into_tasks(layout.space, step))
             })?;
             let ruler = &self.ruler;
             let prune = |mut task: Task, gathered: &Gathered| {

@@ -1,13 +1,11 @@
 //! Sorts rows into small lists of similar ones, for a layer's build and for the join's kNN graph. It can set
 //! aside the rows that repeat another's code.
 
-use super::nearest::Batch;
+use super::centres::Centres;
 use crate::codec::Codec;
-use crate::hnsw::sketch;
 use crate::job::Job;
-use crate::kmeans::{self, group_range};
-use crate::rows::{Rows, permute};
-use crate::space::Space;
+use crate::kmeans::group_range;
+use crate::rows::Rows;
 use crate::spool::{Grouped, Spool};
 use crate::{Result, Tid};
 use std::collections::HashMap;
@@ -16,7 +14,8 @@ use vector_ann_kernels::rotation::mix;
 
 /// Fewer rows are all compared with one another.
 const FEW_ROWS: usize = 2048;
-const SAMPLE_PER_LIST: usize = 32;
+/// The mean size of a large layer's lists.
+const LIST_ROWS: usize = 160;
 /// A list this many times the mean size is cut, so that lopsided data does not make the work quadratic.
 const IMBALANCE: usize = 8;
 /// A copy is its row's pointer and its node's number.
@@ -41,16 +40,35 @@ impl<'a> Lists<'a> {
         self.ends.partition_point(|end| *end as usize <= row)
     }
 
-    /// Also returns the copies, if it is to look for them.
+    /// Makes lists that grow with the root of the rows. Also returns the copies, if it is to look for them.
     pub fn sort(codec: &Codec, rows: Spool, merges: bool, job: &Job<'a>) -> Result<(Lists<'a>, Spool<'a>)> {
-        let (stride, centres) = (codec.stride(), choose_centres(codec, &rows, job)?);
+        Lists::sort_into(2 * rows.len().isqrt(), codec, rows, merges, job)
+    }
+
+    /// The same, but the lists stop growing, so that a row's work does too.
+    pub fn small(codec: &Codec, rows: Spool, merges: bool, job: &Job<'a>) -> Result<(Lists<'a>, Spool<'a>)> {
+        // Each run of the sort notes where every list ends in it.
+        let runs = rows.len() * rows.stride() / (job.memory / 8).min(64 << 20) + 1;
+        let count = (rows.len() / LIST_ROWS).min(job.memory / 32 / runs);
+        Lists::sort_into(count.max(2 * rows.len().isqrt()), codec, rows, merges, job)
+    }
+
+    fn sort_into(
+        count: usize,
+        codec: &Codec,
+        rows: Spool,
+        merges: bool,
+        job: &Job<'a>,
+    ) -> Result<(Lists<'a>, Spool<'a>)> {
+        let (stride, sample_room) = (codec.stride(), (job.memory / 4 / codec.stride()).max(8));
+        let count = if rows.len() < FEW_ROWS { 1 } else { count.min(sample_room / 4) };
+        let trained = Centres::train(codec, &rows, count, sample_room, job)?;
+        let centres = &trained.rows;
         let most_rows = (IMBALANCE * rows.len() / centres.len()).min(job.memory / 16 / stride).max(64);
-        let batch = Batch::new(codec.space(), centres.clone());
         // For a while there are two copies of the rows.
         let room = Some(rows.len() * stride).filter(|bytes| *bytes <= job.memory / 4).unwrap_or(0);
-        let grouped = Grouped::new(rows, centres.len(), job.memory / 8, job, |records| {
-            batch.assign(records, stride, job)
-        })?;
+        let grouped =
+            Grouped::new(rows, centres.len(), job.memory / 8, job, |records| trained.assign(records, job))?;
 
         let sorted = Spool::new(job.host, stride, room);
         let mut lists = Lists { rows: sorted, centres: Rows::new(codec.width()), ends: Vec::new() };
@@ -97,42 +115,4 @@ pub fn hash(code: &[u8]) -> u64 {
     // From the end, since the code's length is a multiple of eight and its head's is not.
     let words = code.as_rchunks::<8>().1.iter().enumerate();
     words.fold(0, |sum, (at, word)| sum ^ mix(u64::from_le_bytes(*word), at as u64))
-}
-
-fn choose_centres(codec: &Codec, rows: &Spool, job: &Job) -> Result<Rows> {
-    let room = (job.memory / 4 / codec.stride()).max(8);
-    let count = if rows.len() < FEW_ROWS { 1 } else { (2 * rows.len().isqrt()).min(room / 4) };
-    let sample = kmeans::sample_of(rows, room.min(count * SAMPLE_PER_LIST), |_| true, job)?;
-    let centres = match codec.space() {
-        Space::Rotated if count > 1 => train_on_sketches(codec, &sample, count, job)?,
-        _ => Rows::from_records(codec.stride(), sample.records(0..count).to_vec()),
-    };
-    // Similar lists side by side need the same others, which saves reading when the rows are in a file.
-    let leaders = Rows::from_records(codec.stride(), sample.records(0..count.isqrt()).to_vec());
-    let regions = Batch::new(codec.space(), leaders).assign(centres.bytes(), centres.stride(), job)?;
-    let mut records = centres.into_records();
-    permute(&mut records, codec.stride(), kmeans::sort_by_group(&regions, count.isqrt())?.0);
-    Ok(Rows::from_records(codec.stride(), records))
-}
-
-/// A last round on the whole rows gives the centres their other coordinates.
-fn train_on_sketches(codec: &Codec, sample: &Rows, count: usize, job: &Job) -> Result<Rows> {
-    let (origin, width) = (codec.origin(), sketch::width(codec.width()));
-    if width == codec.width() {
-        return kmeans::train(sample, count, origin.as_deref(), job);
-    }
-    let sketches =
-        kmeans::train(&sketch::rows(sample)?, count, origin.as_deref().map(sketch::point).as_deref(), job)?;
-    let nearest = Batch::of_sketches(&sketches, width).assign(sample.bytes(), sample.stride(), job)?;
-    let ((members, ends), mut centres) = (kmeans::sort_by_group(&nearest, count)?, Rows::new(codec.width()));
-    for list in 0..count {
-        job.host.poll();
-        let members =
-            Some(&members[group_range(&ends, list)]).filter(|members| !members.is_empty()).unwrap_or(&[0]);
-        centres.push(
-            Tid::DEAD,
-            &kmeans::centre_of(members.iter().map(|at| sample.get(*at as usize)), origin.as_deref()),
-        )?;
-    }
-    Ok(centres)
 }

@@ -1,16 +1,20 @@
 //! Builds the graph in bulk, a layer at a time, within the job's memory.
 //!
-//! 1. `lists` sorts the rows into small lists of similar ones, which gives each its number and its slot.
+//! 1. `lists` sorts the rows into small lists of similar ones, around `centres`. That gives each its number
+//!    and its slot.
 //! 2. `nearest` compares each row with those of its nearest lists.
 //! 3. `link` prunes those candidates, adds the edges back, and prunes again.
 //!
 //! Each node also picks a parent among its nearest that has a lower hash than its own, so parents form a
 //! forest. Its roots are spread evenly, with one at least in every tight cluster. They make the next layer.
 
+mod batch;
+mod centres;
 mod gather;
 mod link;
 pub(crate) mod lists;
 mod nearest;
+mod threads;
 
 use super::copies::add_rows;
 use super::graph::{Graph, Root};
@@ -107,7 +111,7 @@ pub fn build(store: &dyn Store, codec: &Codec, rows: Spool, options: &Options, j
     let graph = &Graph::open(store, codec)?.0;
     let (mut rows, mut level): (Spool, u8) = (rows, 0);
     while !rows.is_empty() {
-        let (lists, copies) = Lists::sort(codec, rows, level == 0, job)?;
+        let (lists, copies) = Lists::small(codec, rows, level == 0, job)?;
         rows = Layer::new(graph, codec, lists, ef_construction, job).write(level, &copies)?;
         if rows.len() == 1 {
             let top = Tid::read(&rows.read(0..1)?).0 as NodeId;
@@ -137,7 +141,7 @@ pub fn relink(graph: &Graph, codec: &Codec, doomed: &Bitmap, job: &Job) -> Resul
     if rows.is_empty() {
         return Ok(());
     }
-    let (lists, ruler) = (Lists::sort(codec, rows, false, job)?.0, Ruler::new(codec));
+    let (lists, ruler) = (Lists::small(codec, rows, false, job)?.0, Ruler::new(codec));
     let work = |task: Task, gathered: &Gathered| {
         let id = |number| Tid::read(gathered.record(number)).0 as NodeId;
         let mut nodes: Vec<_> =
