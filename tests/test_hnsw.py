@@ -203,3 +203,34 @@ def test_a_graph_that_cannot_reach_the_recall_leaves_it_to_the_sweep(db):
     values = [f"{{1:{x},2:{y},3:{z}}}/3" for x, y, z in points]
     load(db, values[30:])
     assert recall(db, values[:30], "<#>", k=20) >= 0.95
+
+
+def test_a_hamming_search_does_not_compute_the_indexed_expression_again(db):
+    create(db)
+    load(db, texts(14, 3000))
+    db.execute(f"""CREATE FUNCTION signs(v vector) RETURNS bit({DIMENSIONS}) IMMUTABLE AS $$ BEGIN
+        ASSERT current_setting('application_name') <> 'searching';
+        RETURN public.binary_quantize(v); END $$ LANGUAGE plpgsql""")
+    db.execute("CREATE INDEX t_v ON t USING hnsw (signs(v) bit_hamming_ops)")
+    db.execute("ANALYZE t; SET application_name = searching; SET enable_seqscan = off")
+    for query in texts(15, 5, "bit"):
+        distances = f"signs(v) <~> '{query}' AS d, binary_quantize(v) <~> '{query}'"
+        found = db.execute(f"SELECT {distances} FROM t WHERE id % 2 = 0 ORDER BY d LIMIT 10")
+        assert [known == computed for known, computed in found] == [True] * 10
+
+
+def test_plain_links_give_the_same_answers_while_buffers_are_reused(own_cluster):
+    def answers():
+        with own_cluster.connect() as db:
+            db.execute("SET enable_seqscan = off; SET hnsw.ef_search = 10")
+            search = "SELECT id FROM t ORDER BY v <+> %s::vector LIMIT 10"
+            return [db.execute(search, [query]).fetchall() for query in texts(17, 100)]
+
+    with own_cluster.connect() as db:
+        create(db)
+        load(db, texts(16, 6000))
+        db.execute("CREATE INDEX t_v ON t USING hnsw (v vector_l1_ops)")
+    all_cached = answers()
+    own_cluster.settings["shared_buffers"] = "1MB"
+    own_cluster.restart()
+    assert answers() == all_cached

@@ -30,8 +30,22 @@ impl Verifier for Checker<'_> {
     }
 
     fn verify(&mut self, tid: Tid) -> Result<Option<Found>, Halt> {
+        self.judge(tid, Rows::check)
+    }
+
+    fn verify_known(&mut self, tid: Tid, distance: f64) -> Result<Option<Found>, Halt> {
+        self.judge(tid, |rows, tid| rows.check_known(tid, distance))
+    }
+}
+
+impl Checker<'_> {
+    fn judge(
+        &mut self,
+        tid: Tid,
+        check: impl FnOnce(&mut Rows, Tid) -> Option<Hit>,
+    ) -> Result<Option<Found>, Halt> {
         let is_ruled_out = self.bitmap.is_some_and(|bitmap| !bitmap.may_hold(tid));
-        if !is_ruled_out && let Some(Hit { tid, distance }) = self.rows.check(tid) {
+        if !is_ruled_out && let Some(Hit { tid, distance }) = check(self.rows, tid) {
             *self.accepted += 1;
             return Ok(Some(Found { distance: distance.unwrap_or(f64::NAN), tid }));
         }

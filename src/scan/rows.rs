@@ -55,6 +55,15 @@ impl Rows {
         self.heap.fetch(tid).then(|| self.measurer.test_and_measure(&self.heap))?
     }
 
+    /// The same without reading its vector.
+    pub fn check_known(&mut self, tid: Tid, distance: f64) -> Option<Hit> {
+        pg_sys::check_for_interrupts!();
+        (self.heap.fetch(tid) && self.measurer.test()).then(|| {
+            self.measurer.checked += 1;
+            Hit { tid: self.heap.loaded(), distance: Some(distance) }
+        })
+    }
+
     pub fn close(&mut self) {
         self.measurer.detoaster.close();
     }
@@ -63,16 +72,20 @@ impl Rows {
 impl Measurer {
     /// The row that `heap` has loaded, if it passes. The filter comes first: it may be row security.
     pub fn test_and_measure(&mut self, heap: &Heap) -> Option<Hit> {
+        self.test().then(|| self.measure(heap))
+    }
+
+    fn test(&mut self) -> bool {
         self.row.reset();
         if self.row.passes(self.filter) {
-            return Some(self.measure(heap));
+            return true;
         }
         // SAFETY: the promise made to `Rows::new`.
         if let Some(counts) = unsafe { (*self.node).instrument.as_mut() } {
             counts.nfiltered1 += 1.0;
         }
         self.checked += 1;
-        None
+        false
     }
 
     /// The version of the row that `heap` has loaded, which has passed.

@@ -76,6 +76,43 @@ impl Buffers {
         block < self.known_pages.get()
     }
 
+    /// The file system is asked for room for many pages at once, which spares writing their zeros.
+    #[cfg(not(feature = "pg15"))]
+    fn extend(&self, pages: Block) {
+        const PAGES_BETWEEN_POLLS: Block = 1024;
+        let file = pg_sys::BufferManagerRelation { rel: self.index, ..Default::default() };
+        for start in (self.known_pages.get()..pages).step_by(PAGES_BETWEEN_POLLS as usize) {
+            pg_sys::check_for_interrupts!();
+            let (end, mode) =
+                (pages.min(start.saturating_add(PAGES_BETWEEN_POLLS)), ReadBufferMode::RBM_NORMAL);
+            // SAFETY: the index is open, and the function takes the extension lock itself.
+            unsafe {
+                pg_sys::ReleaseBuffer(pg_sys::ExtendBufferedRelTo(file, self.fork, null_mut(), 0, end, mode))
+            };
+        }
+    }
+
+    #[cfg(feature = "pg15")]
+    fn extend(&self, pages: Block) {
+        let (lock, new) = (pg_sys::ExclusiveLock as i32, pg_sys::InvalidBlockNumber);
+        // SAFETY: the index is open, and the extension lock keeps others from adding the same pages.
+        unsafe {
+            pg_sys::LockRelationForExtension(self.index, lock);
+            for _ in self.page_count()..pages {
+                pg_sys::check_for_interrupts!();
+                let mode = ReadBufferMode::RBM_NORMAL;
+                pg_sys::ReleaseBuffer(pg_sys::ReadBufferExtended(
+                    self.index,
+                    self.fork,
+                    new,
+                    mode,
+                    null_mut(),
+                ));
+            }
+            pg_sys::UnlockRelationForExtension(self.index, lock);
+        }
+    }
+
     /// Lets `change` edit copies of pages, then writes and logs them if it returns true, and releases them.
     ///
     /// # Safety
@@ -125,23 +162,7 @@ impl Store for Buffers {
         if pages <= self.known_pages.get() || pages <= self.page_count() {
             return;
         }
-        let lock = pg_sys::ExclusiveLock as i32;
-        // SAFETY: the index is open, and the extension lock keeps others from adding the same pages.
-        unsafe {
-            pg_sys::LockRelationForExtension(self.index, lock);
-            for _ in self.page_count()..pages {
-                pg_sys::check_for_interrupts!();
-                let (new, mode) = (pg_sys::InvalidBlockNumber, ReadBufferMode::RBM_NORMAL);
-                pg_sys::ReleaseBuffer(pg_sys::ReadBufferExtended(
-                    self.index,
-                    self.fork,
-                    new,
-                    mode,
-                    null_mut(),
-                ));
-            }
-            pg_sys::UnlockRelationForExtension(self.index, lock);
-        }
+        self.extend(pages);
         self.known_pages.set(pages);
     }
 
@@ -170,6 +191,10 @@ impl Store for Buffers {
         if let Some(page) = self.pins.foresee(block) {
             vector_ann_kernels::prefetch_span(page.wrapping_add(BODY_START + body.start), body.len());
         }
+    }
+
+    fn glance(&self, block: Block, start: usize, copy: &mut [[u8; 16]]) -> bool {
+        self.fork == ForkNumber::MAIN_FORKNUM && self.pins.glance(block, BODY_START + start, copy)
     }
 
     fn read_page(&self, handle: u32, read: &mut dyn FnMut(&Page)) {

@@ -5,8 +5,8 @@
 //! ahead of time and together. It is only a guess: PostgreSQL checks it when the page is pinned.
 
 use pgrx::pg_sys::{self, Buffer, BufferAccessStrategy, ForkNumber, ReadBufferMode, Relation};
-use std::sync::atomic::AtomicI32;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicI32, fence};
 use vector_ann_kernels::prefetch_address;
 
 /// A megabyte, of which the system provides only the parts that are used. It covers 2 GB of pages.
@@ -14,6 +14,18 @@ const SLOTS: usize = 1 << 18;
 static LAST_BUFFERS: [AtomicI32; SLOTS] = [const { AtomicI32::new(0) }; SLOTS];
 /// The number after it asks for a new page, which a damaged pointer must not be able to do.
 const LAST_BLOCK: u32 = pg_sys::InvalidBlockNumber - 1;
+
+/// Using a remembered buffer does not count as a use, so a page that is cooling goes the usual way.
+#[inline]
+fn is_warm(state: u32) -> bool {
+    state & pg_sys::BUF_USAGECOUNT_MASK >= 2 * pg_sys::BUF_USAGECOUNT_ONE
+}
+
+#[inline]
+fn page_of(buffer: Buffer) -> *const u8 {
+    // SAFETY: the variable is fixed once the server has started.
+    unsafe { pg_sys::BufferBlocks }.wrapping_add((buffer as usize - 1) * pg_sys::BLCKSZ as usize).cast()
+}
 
 #[derive(Clone, Copy)]
 pub struct Pins {
@@ -59,14 +71,53 @@ impl Pins {
     #[inline]
     pub fn foresee(self, block: u32) -> Option<*const u8> {
         let (buffer, descriptor) = self.guess(block)?;
-        // SAFETY: the variable is fixed once the server has started.
-        let page = unsafe { pg_sys::BufferBlocks }
-            .wrapping_add((buffer as usize - 1) * pg_sys::BLCKSZ as usize)
-            .cast_const()
-            .cast();
+        let page = page_of(buffer);
         prefetch_address(descriptor.cast());
         prefetch_address(page);
         Some(page)
+    }
+
+    /// Copies bytes of a page from `start`, a multiple of 16, with neither a pin nor a lock. It succeeds if the
+    /// remembered buffer holds the page both before and after. Bytes that are being changed may be old or new.
+    #[inline]
+    pub fn glance(self, block: u32, start: usize, copy: &mut [[u8; 16]]) -> bool {
+        assert!(start.is_multiple_of(16) && start + size_of_val(copy) <= pg_sys::BLCKSZ as usize);
+        let Some((buffer, descriptor)) = self.guess(block) else { return false };
+        // SAFETY: the relation is open. The descriptor and the aligned bytes are in shared memory, which stays
+        // mapped, and they are read as volatile integers, since other processes write them.
+        unsafe {
+            if !self.holds(descriptor, block) {
+                return false;
+            }
+            fence(Acquire);
+            let source = page_of(buffer).add(start).cast::<u128>();
+            (0..).zip(copy).for_each(|(at, bytes)| *bytes = source.add(at).read_volatile().to_ne_bytes());
+            fence(Acquire);
+            self.holds(descriptor, block)
+        }
+    }
+
+    /// Whether a buffer holds the page just now, and is not cooling.
+    #[inline]
+    unsafe fn holds(self, descriptor: *const pg_sys::BufferDesc, block: u32) -> bool {
+        // SAFETY: the relation is open, and the descriptor is one of the shared buffers'.
+        let (relation, tag, state) = unsafe {
+            let tag = (&raw const (*descriptor).tag).read_volatile();
+            fence(Acquire);
+            (&*self.relation, tag, (&raw const (*descriptor).state.value).read_volatile())
+        };
+        #[cfg(feature = "pg15")]
+        let (held, own) =
+            [tag.rnode, relation.rd_node].map(|file| (file.spcNode, file.dbNode, file.relNode)).into();
+        #[cfg(not(feature = "pg15"))]
+        let (held, own) = {
+            let file = relation.rd_locator;
+            ((tag.spcOid, tag.dbOid, tag.relNumber), (file.spcOid, file.dbOid, file.relNumber))
+        };
+        (held, tag.forkNum, tag.blockNum) == (own, ForkNumber::MAIN_FORKNUM, block)
+            && state & pg_sys::BM_VALID != 0
+            && is_warm(state)
+            && !relation.rd_islocaltemp
     }
 
     #[inline]
@@ -80,9 +131,7 @@ impl Pins {
                 let file = (*self.relation).rd_node;
                 #[cfg(not(feature = "pg15"))]
                 let file = (*self.relation).rd_locator;
-                // This way of pinning does not count as a use, so a page that is cooling goes the usual way.
-                let is_warm = state & pg_sys::BUF_USAGECOUNT_MASK >= 2 * pg_sys::BUF_USAGECOUNT_ONE;
-                if is_warm
+                if is_warm(state)
                     && !(*self.relation).rd_islocaltemp
                     && pg_sys::ReadRecentBuffer(file, main, block, buffer)
                 {

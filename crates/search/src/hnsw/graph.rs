@@ -16,7 +16,7 @@ const ROOT_TAG: u32 = fixed::tag(fixed::ROOT);
 /// The word of a page's `Page::extra` that tells how many free slots it brought to the free list.
 /// It is zero just when the page is not on the list.
 const OFFERED: usize = 0;
-/// Any more of each of a node's neighbours would only queue up for memory.
+/// Any more of the record of each of a node's neighbours would only queue up for memory.
 const FORESEEN_BYTES: usize = 512;
 
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
@@ -124,8 +124,33 @@ impl<'a> Graph<'a> {
     #[inline]
     pub fn foresee(&self, id: NodeId) {
         let (block, bytes) = self.extent(id);
-        let most = if self.layout.is_coded() { BODY_BYTES } else { FORESEEN_BYTES };
-        self.store.foresee(block, bytes.start..bytes.end.min(bytes.start + most));
+        self.store.foresee(block, bytes);
+    }
+
+    /// The node's page, and the bytes of it that hold its record or the start of that.
+    #[inline]
+    fn record_extent(&self, id: NodeId) -> (Block, std::ops::Range<usize>) {
+        let (block, bytes) = self.extent(id);
+        (block, bytes.start + self.layout.record().start..bytes.end)
+    }
+
+    #[inline]
+    pub fn foresee_record(&self, id: NodeId) {
+        let (block, bytes) = self.record_extent(id);
+        self.store.foresee(block, bytes.start..bytes.end.min(bytes.start + FORESEEN_BYTES));
+    }
+
+    /// Copies a node's record, which never changes, without a lock if it can. Other slots give any bytes.
+    #[inline]
+    pub fn glance(&self, id: NodeId, record: &mut [u8]) -> Result<()> {
+        let (block, bytes) = self.record_extent(id);
+        if self.layout.span == 1 && self.store.glance(block, bytes.start, record.as_chunks_mut().0) {
+            return Ok(());
+        }
+        self.read(id, |node| {
+            record.copy_from_slice(node.record());
+            Ok(())
+        })
     }
 
     #[inline]
@@ -270,6 +295,7 @@ impl<'a> Graph<'a> {
 
     /// Writes whole pages of slots. A wide node's first page comes last, since it is what a sweep finds.
     pub fn put(&self, first: Block, bytes: &[u8]) {
+        self.store.grow_to(first + bytes.len().div_ceil(BODY_BYTES) as Block);
         for (group, pages) in bytes.chunks(self.layout.span * BODY_BYTES).enumerate() {
             for (at, body) in pages.chunks(BODY_BYTES).enumerate().rev() {
                 let page = Page::new(if at == 0 { NODES_TAG } else { TAILS_TAG }, body);

@@ -55,11 +55,6 @@ impl Guide for Neighbourhood<'_> {
             && (steps < self.most_steps || horizon.is_infinite())
     }
 
-    #[inline]
-    fn spurns(&self, score: f32, _: usize) -> bool {
-        score > self.horizon.score()
-    }
-
     fn found(&mut self, id: NodeId, node: Node, score: f32) -> Result<()> {
         if self.seek == Seek::AllBut(id) {
             return Ok(());

@@ -12,6 +12,7 @@ use super::walk::{Guide, Walk};
 use crate::calibration::{RANKS, Tolls};
 use crate::index::{Candidates, Effort, Want};
 use crate::query::{Blur, Caution, Query, Scored};
+use crate::space::Space;
 use crate::store::Store;
 use crate::{Result, Tid};
 use std::cmp::Reverse;
@@ -27,7 +28,7 @@ pub const HIGHEST_TOLL: f32 = 1e30;
 const HOPELESS_BUDGET: f32 = 1e9;
 
 const AT_HORIZON: f32 = 1.0;
-/// Only a search for more rows may stop short of the horizon,
+/// Only a search for more rows, whose estimates are not yet scores, may stop short of the horizon,
 const FEW_ROWS: usize = 32;
 /// and only if codes tell its rows apart: their errors are within this share of their scores.
 const SHARP: f32 = 0.1;
@@ -141,11 +142,6 @@ impl Guide for Seeker<'_> {
     }
 
     #[inline]
-    fn spurns(&self, score: f32, steps: usize) -> bool {
-        self.finds.horizon.toll(score, self.zero, steps) > self.finds.budget.max(AT_HORIZON)
-    }
-
-    #[inline]
     fn found(&mut self, id: NodeId, node: Node, score: f32) -> Result<()> {
         let (least, most) = reach(self.query, node, score);
         node.tids().try_for_each(|tid| self.finds.keep(least, Waiting::Row(tid)))?;
@@ -171,6 +167,8 @@ pub struct Search {
     growth: f32,
     buckets: Steps,
     gave_up: bool,
+    /// The least that the row last returned may score.
+    last: f32,
 }
 
 impl Search {
@@ -187,6 +185,7 @@ impl Search {
             growth: (1.0 + root.changed as f32 / root.calibrated.max(1) as f32).powf(0.3),
             buckets: Steps::default(),
             gave_up: false,
+            last: f32::NAN,
         })
     }
 
@@ -207,7 +206,8 @@ impl Search {
         };
         let is_hopeless = rank >= self.finds.most_steps || budget > HOPELESS_BUDGET;
         if !is_hopeless {
-            self.finds.budget = if rank > FEW_ROWS { budget } else { budget.max(AT_HORIZON) };
+            self.finds.budget =
+                if rank > FEW_ROWS && self.layout.is_coded() { budget } else { budget.max(AT_HORIZON) };
             self.finds.horizon.widen(rank)?;
             let mut seeker = Seeker { finds: &mut self.finds, query, zero: query.gauge.score(0.0) };
             self.walk.run(graph, query, &mut seeker)?;
@@ -232,6 +232,7 @@ impl Candidates for Search {
             }
             let Some(best) = best else { break };
             self.finds.waiting.pop();
+            self.last = best.score();
             match best.1 {
                 Waiting::Row(tid) => return Ok(Some(tid)),
                 Waiting::Bucket { owner, bucket } => {
@@ -245,6 +246,11 @@ impl Candidates for Search {
             }
         }
         Ok(None)
+    }
+
+    fn known_distance(&self) -> Option<f64> {
+        // The bound on a count is the count, or under zero by a trifle.
+        (self.layout.space == Space::Hamming).then(|| self.last.round().abs() as f64)
     }
 
     fn gave_up(&self) -> bool {

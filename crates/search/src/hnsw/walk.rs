@@ -2,17 +2,15 @@
 //!
 //! Reading a node gives its own score, and each edge's code an estimate for that neighbour. A neighbour waits
 //! in the frontier once for each estimate. The step to the layer below waits there too, so a walk goes down
-//! when nothing better is in sight, and can come back up. Plain links all have their node's score, so they
-//! wait as one, and are then fetched together. Most of the nodes that they lead to are too far to be of use,
-//! and only their scores are kept, in case the walk goes on later.
+//! when nothing better is in sight, and can come back up. Plain links have no codes, so a glance at each neighbour's
+//! record gives its score. It waits in the frontier once, and few are then read whole.
 
 use super::graph::{Graph, Root};
 use super::node::{NO_NODE, Node, NodeId, state};
 use super::sets::Visited;
 use crate::Result;
-use crate::query::{Query, Scored};
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use crate::query::Query;
+use crate::rows::Row;
 use vector_ann_kernels::edges::{self, Residual};
 use vector_ann_kernels::select::{GROUP, Smallest};
 use vector_ann_kernels::set_bits;
@@ -23,25 +21,24 @@ pub trait Guide {
     const LOOKS_AHEAD: bool = true;
     /// Whether the best estimate left is worth reading, after `steps` nodes.
     fn wants(&mut self, estimate: f32, steps: usize) -> bool;
-    /// Whether a node with this score is of no use, nor are its links, for the rest of this run.
-    fn spurns(&self, _score: f32, _steps: usize) -> bool {
-        false
-    }
     /// Takes a live node of the walk's layer.
     fn found(&mut self, id: NodeId, node: Node, score: f32) -> Result<()>;
 }
 
 pub struct Walk {
     level: u8,
+    is_coded: bool,
     frontier: Smallest,
     targets: Vec<[NodeId; GROUP]>,
-    /// Plain links, the places in `links` that have not been opened, and the nodes of the last one opened.
+    /// The plain links of the node last read, and room for the record of one.
     links: Vec<[NodeId; GROUP]>,
-    unopened: BinaryHeap<Reverse<Scored<u32>>>,
-    opened: Vec<NodeId>,
-    spurned: Vec<Reverse<Scored<NodeId>>>,
+    record: Vec<u8>,
+    /// The sparse nodes that the guide has been given, some of them out of turn.
+    reported: Visited,
+    /// The nodes that have been read or, over plain links, queued.
     visited: Visited,
     estimates: Vec<f32>,
+    /// The nodes that have been scored.
     pub steps: usize,
 }
 
@@ -50,12 +47,12 @@ impl Walk {
     pub fn new(graph: &Graph, level: u8) -> Walk {
         Walk {
             level,
+            is_coded: graph.layout.is_coded(),
             frontier: Smallest::with_capacity(128),
             targets: Vec::with_capacity(128),
             links: Vec::new(),
-            unopened: BinaryHeap::new(),
-            opened: Vec::new(),
-            spurned: Vec::new(),
+            record: vec![0; if graph.layout.is_coded() { 0 } else { graph.layout.stride }],
+            reported: Visited::new(1),
             visited: Visited::new(if graph.layout.is_coded() { 128 } else { 1024 }),
             estimates: vec![f32::NAN; graph.layout.degree.next_multiple_of(GROUP)],
             steps: 0,
@@ -74,11 +71,19 @@ impl Walk {
     }
 
     pub fn queue(&mut self, id: NodeId, estimate: f32) -> Result<()> {
+        if !self.is_coded && !self.visited.insert(id)? {
+            return Ok(());
+        }
         let mut estimates = [f32::NAN; GROUP];
         estimates[0] = estimate;
+        self.queue_group([id; GROUP], &estimates, 0)
+    }
+
+    #[inline]
+    fn queue_group(&mut self, ids: [NodeId; GROUP], estimates: &[f32; GROUP], skipped: u32) -> Result<()> {
         self.frontier.try_reserve(1)?;
-        self.frontier.push(&estimates, 0.0);
-        crate::error::push(&mut self.targets, [id; GROUP])
+        self.frontier.push_but(estimates, 0.0, skipped);
+        crate::error::push(&mut self.targets, ids)
     }
 
     /// Keeps the walk away from a node.
@@ -87,63 +92,58 @@ impl Walk {
     }
 
     pub fn is_exhausted(&self) -> bool {
-        self.frontier.peek().is_none() && self.unopened.is_empty() && self.spurned.is_empty()
+        self.frontier.peek().is_none()
     }
 
     #[inline]
     fn take(&mut self, graph: &Graph, guide: &mut impl Guide) -> Result<Option<NodeId>> {
-        let id = loop {
-            if let Some(id) = self.opened.pop() {
-                break id;
+        while self.frontier.peek().is_some_and(|estimate| guide.wants(estimate, self.steps))
+            && let Some(at) = self.frontier.pop()
+        {
+            let id = self.targets.as_flattened()[at];
+            if !self.is_coded {
+                return Ok(Some(id));
             }
-            let estimate = self.frontier.peek();
-            // The frontier rounds down, and a node's links go before its step to the layer below.
-            let goes_first =
-                |links: &Scored<u32>| estimate.is_none_or(|best| links.score() <= best + 1e-5 * best.abs());
-            if let Some(links) = self.unopened.peek().map(|links| links.0).filter(goes_first) {
-                if !guide.wants(links.score(), self.steps) {
-                    return Ok(None);
-                }
-                self.unopened.pop();
-                self.open(graph, self.links[links.1 as usize])?;
-            } else if estimate.is_some_and(|estimate| guide.wants(estimate, self.steps))
-                && let Some(at) = self.frontier.pop()
-            {
-                let id = self.targets.as_flattened()[at];
-                if id != NO_NODE && self.visited.insert(id)? {
-                    graph.foresee(id);
-                    break id;
-                }
-            } else {
-                return Ok(None);
-            }
-        };
-        self.steps += 1;
-        Ok(Some(id))
-    }
-
-    fn open(&mut self, graph: &Graph, links: [NodeId; GROUP]) -> Result<()> {
-        for at in set_bits(!self.visited.surely_contains(&links)) {
-            if self.visited.insert(links[at])? {
-                graph.foresee(links[at]);
-                self.opened.push(links[at]);
+            if id != NO_NODE && self.visited.insert(id)? {
+                graph.foresee(id);
+                self.steps += 1;
+                return Ok(Some(id));
             }
         }
-        self.opened.reverse();
-        Ok(())
+        Ok(None)
+    }
+
+    /// Scores and queues the new nodes that plain links lead to.
+    fn follow(
+        &mut self,
+        links: [NodeId; GROUP],
+        graph: &Graph,
+        query: &Query,
+        guide: &mut impl Guide,
+    ) -> Result<()> {
+        let (mut new, mut scores) = (0u32, [f32::NAN; GROUP]);
+        for at in set_bits(!self.visited.surely_contains(&links)) {
+            if self.visited.insert(links[at])? {
+                graph.foresee_record(links[at]);
+                new |= 1 << at;
+            }
+        }
+        self.steps += new.count_ones() as usize;
+        for at in set_bits(new) {
+            graph.glance(links[at], &mut self.record)?;
+            let row = Row::parse(&self.record);
+            // NaN would never leave the frontier.
+            scores[at] = query.score(row).min(f32::MAX);
+            // A sparse row that was cut short may be much nearer than it seems.
+            if graph.layout.space.is_sparse() && row.error != 0.0 {
+                graph.read(links[at], |node| self.report(links[at], node, query.score(node.row()), guide))?;
+            }
+        }
+        self.queue_group(links, &scores, 0)
     }
 
     /// Goes on until the guide has had enough or the frontier is empty.
     pub fn run<G: Guide>(&mut self, graph: &Graph, query: &Query, guide: &mut G) -> Result<()> {
-        let mut spurned = BinaryHeap::from(std::mem::take(&mut self.spurned));
-        while let Some(best) =
-            spurned.peek().map(|best| best.0).filter(|best| !guide.spurns(best.score(), self.steps))
-        {
-            spurned.pop();
-            spurned.peek().inspect(|next| graph.foresee(next.0.1));
-            graph.read(best.1, |node| self.visit::<false>(best.1, node, query, guide))?;
-        }
-        self.spurned = spurned.into_vec();
         // On the way down, each node changes which is best, so looking ahead would be wasted.
         let (mut ahead, mut has_arrived) = (None, false);
         loop {
@@ -152,42 +152,40 @@ impl Walk {
                 ahead => ahead,
             };
             let Some(id) = next else { return Ok(()) };
-            if G::LOOKS_AHEAD && has_arrived {
+            if G::LOOKS_AHEAD && has_arrived && self.is_coded {
                 ahead = self.take(graph, guide)?;
             }
-            has_arrived |= graph.read(id, |node| self.visit::<true>(id, node, query, guide))?;
+            has_arrived |= graph.read(id, |node| self.visit(id, node, query, guide))?;
+            while let Some(links) = self.links.pop() {
+                self.follow(links, graph, query, guide)?;
+            }
         }
     }
 
     /// Returns whether the node is in the walk's layer.
     #[inline]
-    fn visit<const MAY_SPURN: bool>(
-        &mut self,
-        id: NodeId,
-        node: Node,
-        query: &Query,
-        guide: &mut impl Guide,
-    ) -> Result<bool> {
-        let (head, layout) = (node.head(), node.layout);
+    fn visit(&mut self, id: NodeId, node: Node, query: &Query, guide: &mut impl Guide) -> Result<bool> {
+        let head = node.head();
         // The slot may have been freed, and used again, since the edge to it was read.
         if !matches!(head.state, state::LIVE | state::DOOMED) || head.level < self.level {
             return Ok(false);
         }
-        let row = node.row();
-        let score = query.score(row);
-        // A sparse row that was cut short may be much nearer than it seems.
-        let is_known = !layout.space.is_sparse() || row.error == 0.0;
-        if MAY_SPURN && !layout.is_coded() && is_known && guide.spurns(score, self.steps) {
-            crate::error::push(&mut self.spurned, Reverse(Scored::new(score, id)))?;
-            return Ok(head.level == self.level);
-        }
+        let score = query.score(node.row());
         self.expand(node, query, score)?;
         if head.level > self.level {
             self.queue(head.next.get(), score)?;
-        } else if head.state == state::LIVE {
+        }
+        self.report(id, node, score, guide)?;
+        Ok(head.level == self.level)
+    }
+
+    #[inline]
+    fn report(&mut self, id: NodeId, node: Node, score: f32, guide: &mut impl Guide) -> Result<()> {
+        let is_wanted = node.head().state == state::LIVE && node.head().level == self.level;
+        if is_wanted && (!node.layout.space.is_sparse() || self.reported.insert(id)?) {
             guide.found(id, node, score)?;
         }
-        Ok(head.level == self.level)
+        Ok(())
     }
 
     #[inline]
@@ -197,12 +195,8 @@ impl Walk {
             targets[..stored.len()].copy_from_slice(stored);
             targets.map(u32::from_le_bytes)
         });
-        if !node.layout.is_coded() {
-            for links in groups.filter(|_| !score.is_nan()) {
-                self.unopened.try_reserve(1)?;
-                self.unopened.push(Reverse(Scored::new(score, self.links.len() as u32)));
-                crate::error::push(&mut self.links, links)?;
-            }
+        if !self.is_coded {
+            self.links.extend(groups);
             return Ok(());
         }
         let row = node.row();
@@ -211,10 +205,9 @@ impl Walk {
             if query.gauge.is_product() { (0.0, 1.0, 0.0) } else { (row.scale, score, 1.0) };
         let residual = Residual { point: &query.point, node: (row.code, scale), distance };
         edges::estimate(&residual, score, weight, node.lengths(), node.codes(), &mut self.estimates);
-        for (targets, estimates) in groups.zip(self.estimates.as_chunks().0) {
-            self.frontier.try_reserve(1)?;
-            self.frontier.push_but(estimates, 0.0, self.visited.surely_contains(&targets));
-            crate::error::push(&mut self.targets, targets)?;
+        for (at, targets) in groups.enumerate() {
+            let estimates = self.estimates.as_chunks().0[at];
+            self.queue_group(targets, &estimates, self.visited.surely_contains(&targets))?;
         }
         Ok(())
     }

@@ -85,6 +85,10 @@ pub trait Candidates {
     /// A row that it has not returned before and that may score within the limit, the likeliest first.
     /// Under an infinite limit it returns `None` only after every row that has a code, or on giving up.
     fn next(&mut self, store: &dyn Store, query: &Query, want: Want) -> Result<Option<Tid>>;
+    /// The exact distance of the row last returned, if its code tells that.
+    fn known_distance(&self) -> Option<f64> {
+        None
+    }
     /// Whether it has stopped for good, and left the rest to an exact search.
     fn gave_up(&self) -> bool {
         false

@@ -44,6 +44,10 @@ pub trait Verifier {
     }
     /// The row's exact distance and the pointer to report, or `None` if it is invisible or filtered out.
     fn verify(&mut self, tid: Tid) -> Result<Option<Found>, Halt>;
+    /// The same for a row whose distance the index knows, which spares computing an indexed expression.
+    fn verify_known(&mut self, tid: Tid, _distance: f64) -> Result<Option<Found>, Halt> {
+        self.verify(tid)
+    }
 }
 
 enum Source {
@@ -146,9 +150,10 @@ impl Ranker {
         Want { limit, rank: reach.max(wanted) }
     }
 
-    fn candidate(&mut self, index: &Index, want: Want) -> Result<Option<Tid>> {
+    /// The next row to verify, and its distance if that is known.
+    fn candidate(&mut self, index: &Index, want: Want) -> Result<Option<(Tid, Option<f64>)>> {
         if let Some(tid) = self.remote.next(index.store())? {
-            return Ok(Some(tid));
+            return Ok(Some((tid, None)));
         }
         loop {
             let next = match (&mut self.source, &self.query) {
@@ -164,8 +169,12 @@ impl Ranker {
                     self.sweep_from_here(want.rank)?
                 }
                 Ok(next) => {
+                    let known = match &self.source {
+                        Source::Approximate(search) => search.known_distance(),
+                        Source::Exact(_) => None,
+                    };
                     return next
-                        .map(|tid| crate::error::push(&mut self.taken, tid).map(|()| tid))
+                        .map(|tid| crate::error::push(&mut self.taken, tid).map(|()| (tid, known)))
                         .transpose();
                 }
                 Err(error) => self.start_again(index, error)?,
@@ -228,12 +237,16 @@ impl Ranker {
                 if want.rank.max(spare.len()) > most_rows {
                     return Ok(Err(Halt));
                 }
-                let Some(tid) = self.candidate(index, want)? else { break };
-                coming.push_back(tid);
-                verifier.foresee(tid, coming[coming.len() / 3]);
+                let Some((tid, known)) = self.candidate(index, want)? else { break };
+                coming.push_back((tid, known));
+                verifier.foresee(tid, coming[coming.len() / 3].0);
             }
-            let Some(tid) = coming.pop_front() else { break };
-            let row = match verifier.verify(tid) {
+            let Some((tid, known)) = coming.pop_front() else { break };
+            let verified = match known {
+                Some(distance) => verifier.verify_known(tid, distance),
+                None => verifier.verify(tid),
+            };
+            let row = match verified {
                 Ok(Some(row)) => row,
                 Ok(None) => continue,
                 Err(halt) => return Ok(Err(halt)),

@@ -90,6 +90,15 @@ impl Store for MemoryStore {
             .inspect(|page| vector_ann_kernels::prefetch(&page.body[body]));
     }
 
+    /// Every other page, so that tests take both ways.
+    fn glance(&self, block: Block, start: usize, copy: &mut [[u8; 16]]) -> bool {
+        let copy = copy.as_flattened_mut();
+        block
+            .is_multiple_of(2)
+            .then(|| copy.copy_from_slice(&self.page(block).body[start..][..copy.len()]))
+            .is_some()
+    }
+
     fn read_page(&self, block: u32, read: &mut dyn FnMut(&Page)) {
         read(&self.page(block));
     }

@@ -105,6 +105,11 @@ pub trait Store {
     fn prefetch_page(&self, handle: u32, body: Range<usize>);
     /// As `prefetch_page`, for a page that is not pinned yet, as far as that can be done without waiting.
     fn foresee(&self, _block: Block, _body: Range<usize>) {}
+    /// Copies part of a page's body, from a multiple of 16, if that can be done without a pin or a lock. Bytes
+    /// that are being changed may be old or new.
+    fn glance(&self, _block: Block, _start: usize, _copy: &mut [[u8; 16]]) -> bool {
+        false
+    }
     /// Calls `read` under a share lock. A page past the end belongs to nothing, and need not be shown.
     fn read_page(&self, handle: u32, read: &mut dyn FnMut(&Page));
     /// Locks up to four pages, in the order given. If `change` returns true its changes are logged as one

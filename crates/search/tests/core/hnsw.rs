@@ -2,9 +2,10 @@
 
 use crate::table::*;
 use std::rc::Rc;
+use vector_ann_search::Tid;
 use vector_ann_search::codec::Metric;
 use vector_ann_search::hnsw::count_unanchored;
-use vector_ann_search::index::{Effort, Index, MethodId, Options, Ranker, Request};
+use vector_ann_search::index::{Effort, Found, Halt, Index, MethodId, Options, Ranker, Request, Verifier};
 use vector_ann_search::job::Job;
 use vector_ann_search::store::Store;
 
@@ -182,6 +183,31 @@ fn every_plain_form_finds_its_rows_and_is_exact_when_asked() {
 }
 
 #[test]
+fn a_hamming_search_knows_its_distances_without_the_table() {
+    struct Unread;
+    impl Verifier for Unread {
+        fn verify(&mut self, _: Tid) -> Result<Option<Found>, Halt> {
+            Err(Halt)
+        }
+        fn verify_known(&mut self, tid: Tid, distance: f64) -> Result<Option<Found>, Halt> {
+            Ok(Some(Found { distance, tid }))
+        }
+    }
+    let signs = |row: Vec<f32>| row.iter().map(|value| f32::from(*value > 0.0)).collect::<Vec<_>>();
+    let mut rows: Vec<_> = cloud(26, 3000, 200).into_iter().map(signs).collect();
+    rows.extend(vec![rows[0].clone(); 6]);
+    let (options, job) = (Options::default(), Job::small());
+    let table = Table::build_as(Form::Bits, MethodId::Hnsw, Metric::Hamming, rows.clone(), options, &job);
+    let (index, request) =
+        (table.index(), Request { k: 10, effort: DEFAULT, radius: f64::INFINITY, ties: false });
+    for query in &rows[..20] {
+        let mut ranker = Ranker::new(&index, Some(&Form::Bits.value(query)), request).unwrap();
+        let found = ranker.next_batch(&index, &mut Unread).unwrap().ok().unwrap();
+        assert_eq!(found, table.search(query, 10, DEFAULT, |_| true));
+    }
+}
+
+#[test]
 fn a_search_outlives_the_slots_that_are_reused_under_it() {
     for pins in (8..60).step_by(7) {
         let mut table = graph(Metric::L2, cloud(18, 2000, 16));
@@ -249,7 +275,8 @@ fn short_rows_that_are_nearest_to_all_neither_swell_the_graph_nor_hide_the_long(
 
 /// The nodes and codes that searches read at the least `ef_search` that reaches a recall of 0.95.
 fn work_at_equal_recall(table: &Table, queries: &[Vec<f32>]) -> usize {
-    let mut efforts = (10..100).step_by(2).map(|list| Some(Effort::Manual(list)));
+    let mut efforts =
+        (0..25).map(|step| (10.0 * 1.1f32.powi(step)) as u32).map(|list| Some(Effort::Manual(list)));
     let effort = efforts.find(|effort| table.recall(queries, 10, *effort, |_| true) >= 0.95).unwrap();
     let (index, request) = (table.index(), Request { k: 10, effort, radius: f64::INFINITY, ties: false });
     let work = |query: &Vec<f32>| {
