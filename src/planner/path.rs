@@ -74,7 +74,7 @@ unsafe fn search_path(
     root: &mut PlannerInfo,
     rel: &mut RelOptInfo,
     shape: &Shape,
-    Match { index, distance: Distance { function, kind, .. }, has_lists, measure, descends, nulls_first }: Match,
+    Match { index, distance: Distance { function, kind, metric }, has_lists, measure, descends, nulls_first }: Match,
 ) -> *mut Path {
     // SAFETY: as in `offer`.
     unsafe {
@@ -101,7 +101,8 @@ unsafe fn search_path(
         };
         let spec = Spec {
             index: (*index).indexoid,
-            function,
+            kind,
+            metric,
             is_bounded: shape.is_bounded,
             ties: shape.ties,
             nan_first: descends,

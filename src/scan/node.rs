@@ -8,9 +8,9 @@ use crate::custom_scan::{
 };
 use crate::index::{IndexRelation, OrRaise};
 use crate::nodes::{in_context, items};
-use crate::types::Kind;
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, CustomScanState, Datum, ExprState, TupleTableSlot};
+use std::cell::OnceCell;
 use std::ptr::null_mut;
 use vector_ann_search::Value;
 use vector_ann_search::index::{Index, Request};
@@ -31,8 +31,7 @@ pub(super) struct State {
     pub spec: Spec,
     pub relation: IndexRelation,
     /// Read again for each search: a function called meanwhile may have given the index its first row.
-    index: Option<Index>,
-    kind: Kind,
+    index: OnceCell<Index>,
     pub rows: Rows,
     bitmap: *mut pg_sys::PlanState,
     /// The query vector, the rows needed and the threshold, and where their values live during a search.
@@ -63,11 +62,10 @@ unsafe fn begin(node: *mut CustomScanState, executor: *mut pg_sys::EState, flags
         let state = State {
             spec,
             relation,
-            index: None,
-            kind: relation.distance().kind,
+            index: OnceCell::new(),
             arguments: arguments.map(|argument| pg_sys::ExecInitExpr(argument.cast(), &mut scan.ps)),
             arguments_context: pg_sys::CreateExprContext(executor),
-            rows: Rows::new(scan, expressions, spec.function),
+            rows: Rows::new(scan, expressions, &spec),
             bitmap: begin_child(node, flags),
             search: None,
             totals: explain::Totals::default(),
@@ -91,7 +89,7 @@ impl State {
             });
             self.rows.measurer.query =
                 query.map(|query| pg_sys::pg_detoast_datum(query.cast_mut_ptr()).into());
-            let vector = self.rows.measurer.query.map(|query| self.kind.value(query));
+            let vector = self.rows.measurer.query.map(|query| self.spec.kind.value(query));
             let bound = bound.map_or(f64::NAN, |bound| f64::from_bits(bound.value() as u64));
             let radius = crate::planner::order::radius_of(bound, self.spec.threshold);
             let k = rows.map_or(i64::MAX / 2, |rows| (rows.value() as i64).clamp(1, i64::MAX / 2)) as usize;
@@ -104,11 +102,16 @@ impl State {
         // SAFETY: the node has begun.
         let request = self.search.is_none().then(|| unsafe {
             self.relation.note_scan(snapshot);
-            self.index = Some(self.relation.open());
+            self.index.take();
             self.request()
         });
-        let index = self.index.as_ref().expect("a search has its index");
-        let mut sources = Sources { spec: &self.spec, index, rows: &mut self.rows, bitmap: self.bitmap };
+        let mut sources = Sources {
+            spec: &self.spec,
+            relation: self.relation,
+            opened: &self.index,
+            rows: &mut self.rows,
+            bitmap: self.bitmap,
+        };
         if let Some((vector, request)) = request {
             self.search = Some(Search::start(&mut sources, vector, request).or_raise(self.relation));
         }

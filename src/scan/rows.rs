@@ -1,10 +1,12 @@
 //! Tests a table's rows against the filter, and measures the distances of those that pass.
 
-use super::Expressions;
+use super::{Expressions, Spec};
 use crate::custom_scan::Hit;
 use crate::storage::{Detoaster, Heap, Row};
+use crate::types::Kind;
 use pgrx::pg_sys::{self, Datum, ExprState};
 use vector_ann_search::Tid;
+use vector_ann_search::codec::Metric;
 
 pub struct Rows {
     pub heap: Heap,
@@ -16,7 +18,8 @@ pub struct Measurer {
     pub row: Row,
     pub filter: *mut ExprState,
     column: *mut ExprState,
-    function: pg_sys::FmgrInfo,
+    kind: Kind,
+    metric: Metric,
     detoaster: Detoaster,
     /// The query vector, in memory.
     pub query: Option<Datum>,
@@ -26,11 +29,10 @@ pub struct Measurer {
 impl Rows {
     /// # Safety
     /// `scan` is the search's node, with its table, slot and filter set up, and outlasts the result.
-    pub unsafe fn new(scan: &mut pg_sys::ScanState, expressions: Expressions, distance: pg_sys::Oid) -> Rows {
+    pub unsafe fn new(scan: &mut pg_sys::ScanState, expressions: Expressions, spec: &Spec) -> Rows {
         // SAFETY: the caller's promise.
         unsafe {
-            let (node, mut function) = (&raw mut scan.ps, pg_sys::FmgrInfo::default());
-            pg_sys::fmgr_info(distance, &mut function);
+            let node = &raw mut scan.ps;
             let column = pg_sys::ExecInitExpr(expressions.column.cast(), node);
             (*scan.ps.ps_ExprContext).ecxt_scantuple = scan.ss_ScanTupleSlot;
             Rows {
@@ -40,7 +42,8 @@ impl Rows {
                     row: Row::new(scan.ps.ps_ExprContext),
                     filter: scan.ps.qual,
                     column,
-                    function,
+                    kind: spec.kind,
+                    metric: spec.metric,
                     detoaster: Detoaster::new(),
                     query: None,
                     checked: 0,
@@ -89,14 +92,14 @@ impl Measurer {
     }
 
     /// The version of the row that `heap` has loaded, which has passed.
+    #[inline]
     pub fn measure(&mut self, heap: &Heap) -> Hit {
         self.checked += 1;
         self.row.reset();
-        // SAFETY: the function takes two values of the column's type.
+        // SAFETY: the column and the query are of the index's kind.
         let distance = self.row.with(self.column, |value| unsafe {
             let (query, value) = (self.query?, self.detoaster.fetch(value?));
-            let distance = pg_sys::FunctionCall2Coll(&mut self.function, pg_sys::InvalidOid, value, query);
-            Some(f64::from_bits(distance.value() as u64))
+            Some(self.kind.distance(self.metric, value, query))
         });
         Hit { tid: heap.loaded(), distance }
     }

@@ -11,9 +11,11 @@ use super::checker::Checker;
 use super::rows::Rows;
 use super::sorter::Sorter;
 use crate::custom_scan::Hit;
+use crate::index::IndexRelation;
 use crate::planner::Prices;
 use crate::settings::{FILTER_STRATEGY, FilterStrategy};
 use pgrx::pg_sys;
+use std::cell::OnceCell;
 use vector_ann_search::codec::Uncoded;
 use vector_ann_search::index::{Bag, BagRows, Found, Halt, Index, Ranker, Request};
 use vector_ann_search::{Result, Tid, Value};
@@ -34,10 +36,18 @@ pub enum Strategy {
 /// What a search reads.
 pub struct Sources<'a> {
     pub spec: &'a Spec,
-    pub index: &'a Index,
+    pub relation: IndexRelation,
+    pub opened: &'a OnceCell<Index>,
     pub rows: &'a mut Rows,
     /// The node that makes the bitmap, or null.
     pub bitmap: *mut pg_sys::PlanState,
+}
+
+impl<'a> Sources<'a> {
+    /// A search that reads a few rows of the table never opens it.
+    fn index(&self) -> &'a Index {
+        self.opened.get_or_init(|| self.relation.open())
+    }
 }
 
 pub struct Search {
@@ -65,16 +75,11 @@ impl Search {
     /// `vector` is `None` for a NULL query.
     pub fn start(sources: &mut Sources, vector: Option<Value<'static>>, request: Request) -> Result<Search> {
         let (prices, k) = (sources.spec.prices, request.k as f64);
-        let fits = sources
-            .index
-            .codec()
-            .zip(vector.as_ref())
-            .is_none_or(|(codec, vector)| codec.check(vector).is_ok());
         let mut search = Search {
             request,
             vector,
             // A compact index can rule no row out for certain.
-            forced: if request.effort.is_none() && sources.index.is_compact() {
+            forced: if request.effort.is_none() && sources.index().is_compact() {
                 FilterStrategy::Exact
             } else {
                 FILTER_STRATEGY.get()
@@ -103,10 +108,7 @@ impl Search {
             FilterStrategy::Bitmap => has_bitmap,
             FilterStrategy::Exact => true,
         };
-        if !fits {
-            // The operator refuses other dimensions, but only if a row passes the filter.
-            search.search_exactly(sources)?
-        } else if skips_checking {
+        if skips_checking {
             search.move_on(sources)?
         } else {
             search.search_index(sources)?
@@ -114,8 +116,13 @@ impl Search {
         Ok(search)
     }
 
-    fn search_index(&mut self, sources: &Sources) -> Result<()> {
-        self.ranker = Some(Ranker::new(sources.index, self.vector.as_ref(), self.request)?);
+    fn search_index(&mut self, sources: &mut Sources) -> Result<()> {
+        let coded = sources.index().codec().zip(self.vector.as_ref());
+        if coded.is_some_and(|(codec, vector)| codec.check(vector).is_err()) {
+            // The operator refuses other dimensions, but only if a row passes the filter.
+            return self.search_exactly(sources);
+        }
+        self.ranker = Some(Ranker::new(sources.index(), self.vector.as_ref(), self.request)?);
         let (null, zero) = (Some(Bag::Null), Some(Bag::Uncoded(Uncoded::Zero)));
         self.parts = if sources.spec.nan_first { vec![None, zero] } else { vec![zero, None] };
         if !sources.spec.skips_nulls {
@@ -195,7 +202,7 @@ impl Search {
                 return Ok(Some(hit));
             }
             if let Some(bag) = &mut self.bag {
-                match bag.next(sources.index.store())? {
+                match bag.next(sources.index().store())? {
                     Some(_) if size_of_val(&self.returned[..]) > super::memory() / 4 => {
                         self.search_exactly(sources)?
                     }
@@ -256,6 +263,7 @@ impl Search {
         let wanted = (self.request.k + 2 * self.returned.len()) as f64;
         let is_favoured =
             self.bitmap.is_none() && fallback < prices.search(wanted, prices.passing_rows, false);
+        let index = sources.index();
         let mut checker = Checker {
             rows: sources.rows,
             spec: sources.spec,
@@ -267,7 +275,7 @@ impl Search {
             fallback: (fallback + 100_000.0, is_favoured),
         };
         let ranker = self.ranker.as_mut().expect("the ranker's part comes with a ranker");
-        ranker.next_batch(sources.index, &mut checker)
+        ranker.next_batch(index, &mut checker)
     }
 
     /// Whether it has gone by the index's true bounds.

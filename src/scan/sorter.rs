@@ -25,6 +25,8 @@ pub struct Sorter {
     /// No greater key is wanted. It is lowered when the vector has this many.
     cutoff: u128,
     next_cut: usize,
+    /// With this many, the vector is spilled.
+    most_keys: usize,
     spilled: *mut Tuplesortstate,
     context: pg_sys::MemoryContext,
 }
@@ -42,6 +44,7 @@ impl Sorter {
             keys: Vec::new(),
             cutoff: u128::MAX,
             next_cut: wanted.saturating_mul(2),
+            most_keys: MOST_IN_VECTOR.min(super::memory() / 4 / size_of::<u128>()),
             spilled: null_mut(),
             // SAFETY: a plain read on the backend's thread.
             context: unsafe { pg_sys::CurrentMemoryContext },
@@ -84,7 +87,7 @@ impl Sorter {
             self.keys.retain(|key| *key <= self.cutoff);
             self.next_cut = 2 * self.keys.len();
         }
-        if self.keys.len() >= MOST_IN_VECTOR.min(super::memory() / 4 / size_of::<u128>()) {
+        if self.keys.len() >= self.most_keys {
             self.spill();
         }
         Ok(())

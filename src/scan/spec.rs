@@ -2,15 +2,17 @@
 
 use crate::nodes::{items, list_of};
 use crate::planner::Prices;
+use crate::types::Kind;
 use pgrx::pg_sys::{List, Node, Oid};
 use serde::{Deserialize, Serialize};
 use std::ptr::null_mut;
+use vector_ann_search::codec::Metric;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Spec {
     pub index: Oid,
-    /// The distance.
-    pub function: Oid,
+    pub kind: Kind,
+    pub metric: Metric,
     /// The first batch is all that is needed.
     pub is_bounded: bool,
     pub ties: bool,

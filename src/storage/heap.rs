@@ -3,24 +3,27 @@
 //! It takes the steps of PostgreSQL's heap scans, with PostgreSQL's visibility tests. What it adds is
 //! asking for pages and rows ahead of time, since waiting for memory is most of what those scans do.
 
+use super::heap_page::{HeapPage, MAX_PAGE_ROWS, Version};
 use super::pins::Pins;
 use super::unguarded;
 use pgrx::itemptr::{item_pointer_get_both, item_pointer_set_all};
-use pgrx::pg_sys::{self, ItemIdData, ItemPointerData};
+use pgrx::pg_sys::{self, HeapTupleData, ItemPointerData};
 use std::ptr::null_mut;
-use vector_ann_kernels::prefetch_span;
+use vector_ann_kernels::{prefetch_span, set_bits};
 use vector_ann_search::Tid;
 
 /// How many rows are asked for before they are needed.
 const ROWS_AHEAD: usize = 4;
-/// More than a page can hold.
-const MAX_PAGE_ROWS: usize = pg_sys::BLCKSZ as usize / 16;
+/// The most rows of one page that are looked up under one lock.
+const ROWS_TOGETHER: usize = 16;
 
+#[inline]
 pub fn tid_of(pointer: ItemPointerData) -> Tid {
     let (page, place) = item_pointer_get_both(pointer);
     Tid::new(page, place)
 }
 
+#[inline]
 pub fn item_pointer(tid: Tid) -> ItemPointerData {
     let mut pointer = ItemPointerData::default();
     item_pointer_set_all(&mut pointer, tid.page(), tid.place());
@@ -75,43 +78,71 @@ impl Heap {
 
     /// Loads the visible version of the row that an index points at, if there is one.
     pub fn fetch(&self, tid: Tid) -> bool {
-        if !tid.is_valid() {
-            return false;
+        self.find_on_page(&[tid], &mut [HeapTupleData::default()]) != 0
+    }
+
+    /// Fills `rows` with the visible versions of `tids`, which are on one page, under one lock. It returns a bit
+    /// for each that has one, and loads the first, so that the slot's pin keeps them all where they are.
+    #[inline]
+    fn find_on_page(&self, tids: &[Tid], rows: &mut [HeapTupleData]) -> u32 {
+        if !tids.iter().any(|tid| tid.is_valid()) {
+            return 0;
         }
-        // SAFETY: the promise made to `new`. The page is locked for the test, and the slot takes over a new pin.
+        // SAFETY: the promise made to `new`. The page is locked for the tests, and the slot takes over a new pin.
         // Inside the guard nothing panics or has to be dropped.
         unsafe {
             let held = Some((*self.heap_slot()).buffer)
-                .filter(|held| *held != 0 && self.loaded().page() == tid.page());
-            let buffer = held.unwrap_or_else(|| self.pins.pin(tid.page(), null_mut()));
+                .filter(|held| *held != 0 && self.loaded().page() == tids[0].page());
+            let buffer = held.unwrap_or_else(|| self.pins.pin(tids[0].page(), null_mut()));
             pg_sys::ffi::pg_guard_ffi_boundary(|| {
-                let (mut pointer, mut row) = (item_pointer(tid), pg_sys::HeapTupleData::default());
+                let mut visible = 0u32;
                 unguarded::LockBuffer(buffer, pg_sys::BUFFER_LOCK_SHARE as i32);
-                let is_visible = unguarded::heap_hot_search_buffer(
-                    &mut pointer,
-                    self.table,
-                    buffer,
-                    self.snapshot,
-                    &mut row,
-                    null_mut(),
-                    true,
-                );
+                for (at, (tid, row)) in tids.iter().zip(&mut *rows).enumerate() {
+                    let (mut pointer, table, snapshot) = (item_pointer(*tid), self.table, self.snapshot);
+                    let search = unguarded::heap_hot_search_buffer;
+                    let is_visible = tid.is_valid()
+                        && search(&mut pointer, table, buffer, snapshot, row, null_mut(), true);
+                    row.t_self = pointer;
+                    visible |= u32::from(is_visible) << at;
+                }
                 unguarded::LockBuffer(buffer, pg_sys::BUFFER_LOCK_UNLOCK as i32);
                 let store = if held.is_some() {
                     unguarded::ExecStoreBufferHeapTuple
                 } else {
                     unguarded::ExecStorePinnedBufferHeapTuple
                 };
-                if is_visible {
-                    let stored = &raw mut (*self.heap_slot()).base.tupdata;
-                    stored.write(pg_sys::HeapTupleData { t_self: pointer, ..row });
-                    store(stored, self.slot, buffer);
-                } else if held.is_none() {
-                    unguarded::ReleaseBuffer(buffer);
+                match rows.get(visible.trailing_zeros() as usize) {
+                    Some(first) => {
+                        let stored = &raw mut (*self.heap_slot()).base.tupdata;
+                        stored.write(*first);
+                        store(stored, self.slot, buffer);
+                    }
+                    None if held.is_none() => unguarded::ReleaseBuffer(buffer),
+                    None => {}
                 }
-                is_visible
+                visible
             })
         }
+    }
+
+    /// Loads another row of the page that the slot holds, which is all that storing it would do.
+    ///
+    /// # Safety
+    /// The slot holds a row that we loaded, and `version` lies in the same page.
+    #[inline]
+    pub(super) unsafe fn load_neighbour(&self, version: Version) {
+        // SAFETY: the caller's promise.
+        let slot = unsafe { &mut (*self.heap_slot()).base };
+        version.fill(&mut slot.tupdata);
+        (slot.base.tts_nvalid, slot.off, slot.base.tts_tid) = (0, 0, item_pointer(version.tid));
+    }
+
+    /// Whether the slot holds a row that we loaded from `buffer`.
+    #[inline]
+    pub(super) fn holds(&self, buffer: pg_sys::Buffer) -> bool {
+        // SAFETY: the promise made to `new`.
+        let slot = unsafe { &mut *self.heap_slot() };
+        slot.buffer == buffer && slot.base.tuple == &raw mut slot.base.tupdata
     }
 
     /// Loads the very version that was in the slot when [`Heap::loaded`] returned `tid`.
@@ -127,6 +158,7 @@ impl Heap {
         }
     }
 
+    #[inline]
     pub fn loaded(&self) -> Tid {
         // SAFETY: the promise made to `new`.
         tid_of(unsafe { (*self.slot).tts_tid })
@@ -138,16 +170,30 @@ impl Heap {
         tids: &[Tid],
         mut visit: impl FnMut(usize) -> Result<(), E>,
     ) -> Result<(), E> {
-        // A page's head must have arrived before the row's place in it can be read.
-        for step in 0..tids.len() + 2 * ROWS_AHEAD {
-            let behind = |rows: usize| step.checked_sub(rows).filter(|at| *at < tids.len());
-            behind(0).and_then(|at| self.pins.foresee(tids[at].page()));
-            if let Some(tid) = behind(ROWS_AHEAD).map(|at| tids[at]) {
+        let (mut rows, mut start, mut pages_asked, mut rows_asked) =
+            ([HeapTupleData::default(); ROWS_TOGETHER], 0, 0, 0);
+        for run in tids.chunk_by(|a, b| a.page() == b.page()).flat_map(|page| page.chunks(ROWS_TOGETHER)) {
+            // A page's head must have arrived before the row's place in it can be read.
+            let ahead = |asked: &mut usize, rows: usize| {
+                let end = tids.len().min(start + run.len() + rows);
+                &tids[std::mem::replace(asked, end)..end]
+            };
+            ahead(&mut pages_asked, 2 * ROWS_AHEAD).iter().for_each(|tid| _ = self.pins.foresee(tid.page()));
+            for tid in ahead(&mut rows_asked, ROWS_AHEAD) {
                 self.foresee_rows(tid.page(), tid.place()..=tid.place(), usize::MAX);
             }
-            if let Some(at) = behind(2 * ROWS_AHEAD).filter(|at| self.fetch(tids[*at])) {
-                visit(at)?;
+            let visible = self.find_on_page(run, &mut rows[..run.len()]);
+            // SAFETY: the promise made to `new`.
+            let buffer = unsafe { (*self.heap_slot()).buffer };
+            for at in set_bits(visible) {
+                if at > visible.trailing_zeros() as usize {
+                    assert!(self.holds(buffer), "a visitor leaves the slot alone");
+                    // SAFETY: the slot holds the run's page.
+                    unsafe { self.load_neighbour(Version::of(&rows[at])) };
+                }
+                visit(start + at)?;
             }
+            start += run.len();
             pg_sys::check_for_interrupts!();
         }
         Ok(())
@@ -163,20 +209,11 @@ impl Heap {
     #[inline]
     pub(super) fn foresee_rows(&self, block: u32, places: std::ops::RangeInclusive<u16>, most_bytes: usize) {
         let Some(page) = self.pins.foresee(block) else { return };
-        // SAFETY: the reads stay inside a shared buffer. Whatever it holds, the worst is a useless prefetch.
-        unsafe {
-            let header = page.cast::<pg_sys::PageHeaderData>();
-            let rows = ((&raw const (*header).pd_lower).read_volatile() as usize)
-                .saturating_sub(size_of_val(&*header))
-                / 4;
-            for place in
-                (*places.start()).max(1) as usize..=rows.min(MAX_PAGE_ROWS).min(*places.end() as usize)
-            {
-                let item = header.add(1).cast::<ItemIdData>().add(place - 1).read_volatile();
-                prefetch_span(
-                    page.wrapping_add(item.lp_off() as usize),
-                    most_bytes.min(item.lp_len() as usize),
-                );
+        // SAFETY: it is a shared buffer. Whatever it holds, the worst is a useless prefetch.
+        let page = unsafe { HeapPage::new(page) };
+        for place in *places.start()..=page.last_place().min(*places.end()) {
+            if let Some(row) = page.version(Tid::new(block, place)) {
+                prefetch_span(row.start, most_bytes.min(row.len as usize));
             }
         }
     }
@@ -191,9 +228,7 @@ impl Heap {
             let buffer = self.pins.pin(version.page(), null_mut());
             pg_sys::LockBuffer(buffer, pg_sys::BUFFER_LOCK_SHARE as i32);
             let (page, mut root) = (pg_sys::BufferGetPage(buffer), version);
-            let row = page.add((*pg_sys::PageGetItemId(page, version.place())).lp_off() as usize);
-            if (*row.cast::<pg_sys::HeapTupleHeaderData>()).t_infomask2 as u32 & pg_sys::HEAP_ONLY_TUPLE != 0
-            {
+            if HeapPage::new(page).version(version).is_some_and(|version| version.is_heap_only()) {
                 let mut roots = [0; MAX_PAGE_ROWS];
                 pg_sys::heap_get_root_tuples(page, roots.as_mut_ptr());
                 root = Tid::new(version.page(), roots[version.place() as usize - 1]);
@@ -209,11 +244,10 @@ impl Heap {
     /// A row is loaded.
     #[inline]
     pub unsafe fn loaded_root(&self) -> Tid {
-        // SAFETY: the caller's promise. The flag is set when a version is made, and stays.
+        // SAFETY: the caller's promise.
         unsafe {
-            let header = (*(*self.slot.cast::<pg_sys::HeapTupleTableSlot>()).tuple).t_data;
-            let is_root = (*header).t_infomask2 as u32 & pg_sys::HEAP_ONLY_TUPLE == 0;
-            if is_root { self.loaded() } else { self.root_of(self.loaded()) }
+            let version = Version::of(&*(*self.heap_slot()).base.tuple);
+            if version.is_heap_only() { self.root_of(version.tid) } else { version.tid }
         }
     }
 }

@@ -1,8 +1,9 @@
 //! Reads all of a table's rows, a page at a time, as PostgreSQL's sequential scan does.
 
-use super::unguarded::{ExecStoreBufferHeapTuple, MemoryContextReset};
-use super::{Heap, item_pointer};
-use pgrx::pg_sys::{self, Buffer, ExprContext, ExprState, ItemIdData};
+use super::Heap;
+use super::heap_page::{HeapPage, MAX_PAGE_ROWS, Version};
+use super::unguarded::{self, ExecStoreBufferHeapTuple, MemoryContextReset};
+use pgrx::pg_sys::{self, Buffer, ExprContext, ExprState};
 use std::ptr::null_mut;
 use vector_ann_kernels::prefetch_span;
 use vector_ann_search::Tid;
@@ -34,7 +35,7 @@ impl Heap {
             } else {
                 null_mut()
             };
-            let (mut rows, mut outcome) = (Vec::new(), Ok(()));
+            let (mut rows, mut outcome) = (Vec::with_capacity(MAX_PAGE_ROWS), Ok(()));
             for block in 0..pages {
                 pg_sys::check_for_interrupts!();
                 self.pins
@@ -59,45 +60,38 @@ impl Heap {
         }
     }
 
-    unsafe fn visible_rows(&self, buffer: Buffer, block: u32, rows: &mut Vec<pg_sys::HeapTupleData>) {
+    /// `rows` has room for a page's rows.
+    unsafe fn visible_rows(&self, buffer: Buffer, block: u32, rows: &mut Vec<Version>) {
         rows.clear();
-        // SAFETY: the buffer is pinned, and then locked.
+        // SAFETY: the buffer is pinned, and then locked. Inside the guard nothing panics or has to be dropped.
         unsafe {
-            pg_sys::LockBuffer(buffer, pg_sys::BUFFER_LOCK_SHARE as i32);
-            let page = pg_sys::BufferGetPage(buffer);
-            let flags = (*page.cast::<pg_sys::PageHeaderData>()).pd_flags as u32;
-            // On a standby, a page can be marked before this snapshot may see all of it.
-            let is_all_visible = flags & pg_sys::PD_ALL_VISIBLE != 0 && !(*self.snapshot).takenDuringRecovery;
-            let is_serializable = pg_sys::XactIsoLevel == pg_sys::XACT_SERIALIZABLE as i32;
-            for place in 1..=pg_sys::PageGetMaxOffsetNumber(page) {
-                let item = *page
-                    .cast::<pg_sys::PageHeaderData>()
-                    .add(1)
-                    .cast::<ItemIdData>()
-                    .add(place as usize - 1);
-                if item.lp_flags() != pg_sys::LP_NORMAL {
-                    continue;
-                }
-                let mut row = pg_sys::HeapTupleData {
-                    t_len: item.lp_len(),
-                    t_self: item_pointer(Tid::new(block, place)),
-                    t_tableOid: (*self.table).rd_id,
-                    t_data: page.add(item.lp_off() as usize).cast(),
+            pg_sys::ffi::pg_guard_ffi_boundary(|| {
+                unguarded::LockBuffer(buffer, pg_sys::BUFFER_LOCK_SHARE as i32);
+                let (page, table, snapshot) =
+                    (HeapPage::new(pg_sys::BufferGetPage(buffer)), self.table, self.snapshot);
+                rows.extend(
+                    (1..page.last_place() + 1).filter_map(|place| page.version(Tid::new(block, place))),
+                );
+                // On a standby, a page can be marked before this snapshot may see all of it.
+                let is_all_visible = page.is_all_visible() && !(*snapshot).takenDuringRecovery;
+                let is_serializable = pg_sys::XactIsoLevel == pg_sys::XACT_SERIALIZABLE as i32;
+                let mut row = pg_sys::HeapTupleData { t_tableOid: (*table).rd_id, ..Default::default() };
+                let is_visible = |version: &Version| {
+                    version.fill(&mut row);
+                    let is_visible =
+                        is_all_visible || unguarded::HeapTupleSatisfiesVisibility(&mut row, snapshot, buffer);
+                    if is_serializable {
+                        unguarded::HeapCheckForSerializableConflictOut(
+                            is_visible, table, &mut row, buffer, snapshot,
+                        );
+                    }
+                    is_visible
                 };
-                let is_visible =
-                    is_all_visible || pg_sys::HeapTupleSatisfiesVisibility(&mut row, self.snapshot, buffer);
-                if is_serializable {
-                    pg_sys::HeapCheckForSerializableConflictOut(
-                        is_visible,
-                        self.table,
-                        &mut row,
-                        buffer,
-                        self.snapshot,
-                    );
+                if is_serializable || !is_all_visible {
+                    keep_in_place(rows, is_visible);
                 }
-                rows.extend(is_visible.then_some(row));
-            }
-            pg_sys::LockBuffer(buffer, pg_sys::BUFFER_LOCK_UNLOCK as i32);
+                unguarded::LockBuffer(buffer, pg_sys::BUFFER_LOCK_UNLOCK as i32);
+            })
         }
     }
 
@@ -107,56 +101,57 @@ impl Heap {
         filter: *mut ExprState,
         context: *mut ExprContext,
         buffer: Buffer,
-        rows: &mut Vec<pg_sys::HeapTupleData>,
+        rows: &mut Vec<Version>,
     ) {
         // SAFETY: as in `scan`. Inside the guard nothing panics or has to be dropped.
         unsafe {
-            let all = rows.as_mut_slice();
             (*context).ecxt_scantuple = self.slot;
             if filter.is_null() {
                 return;
             }
-            let _context = crate::nodes::in_context((*context).ecxt_per_tuple_memory);
-            let passed = pg_sys::ffi::pg_guard_ffi_boundary(|| {
-                let mut passed = 0;
-                for at in 0..all.len() {
-                    let (row, memory) = (all[at], (*context).ecxt_per_tuple_memory);
+            let (memory, tested) = ((*context).ecxt_per_tuple_memory, rows.len());
+            let _context = crate::nodes::in_context(memory);
+            pg_sys::ffi::pg_guard_ffi_boundary(|| {
+                keep_in_place(rows, |row| {
                     if !(*memory).isReset {
                         MemoryContextReset(memory);
                     }
-                    self.load(row, buffer, |row| ExecStoreBufferHeapTuple(row, self.slot, buffer));
-                    all[passed] = row;
-                    passed +=
-                        (*filter).evalfunc.is_some_and(|test| test(filter, context, &mut false).value() != 0)
-                            as usize;
-                }
-                passed
+                    self.load(*row, buffer, |row| ExecStoreBufferHeapTuple(row, self.slot, buffer));
+                    (*filter).evalfunc.is_some_and(|test| test(filter, context, &mut false).value() != 0)
+                })
             });
             if let Some(counts) = (*filter).parent.as_ref().and_then(|node| node.instrument.as_mut()) {
-                counts.nfiltered1 += (rows.len() - passed) as f64;
+                counts.nfiltered1 += (tested - rows.len()) as f64;
             }
-            rows.truncate(passed);
         }
     }
 
     /// `store` is `ExecStoreBufferHeapTuple`, guarded or not.
     #[inline]
-    unsafe fn load<T>(
-        &self,
-        row: pg_sys::HeapTupleData,
-        buffer: Buffer,
-        store: impl FnOnce(pg_sys::HeapTuple) -> T,
-    ) {
-        // SAFETY: `row` lies in `buffer`, which is pinned.
+    unsafe fn load<T>(&self, version: Version, buffer: Buffer, store: impl FnOnce(pg_sys::HeapTuple) -> T) {
+        // SAFETY: `version` lies in `buffer`, which is pinned.
         unsafe {
-            let slot = &mut *self.heap_slot();
-            slot.base.tupdata = row;
-            if slot.buffer == buffer && slot.base.tuple == &raw mut slot.base.tupdata {
-                // All that storing does when the slot already holds a row of this page.
-                (slot.base.base.tts_nvalid, slot.base.off, slot.base.base.tts_tid) = (0, 0, row.t_self);
-            } else {
-                store(&mut slot.base.tupdata);
+            if self.holds(buffer) {
+                return self.load_neighbour(version);
             }
+            let row = &mut (*self.heap_slot()).base.tupdata;
+            version.fill(row);
+            row.t_tableOid = (*self.table).rd_id;
+            store(row);
         }
     }
+}
+
+/// As `Vec::retain`, but with nothing to drop if PostgreSQL jumps out of `keep`.
+#[inline]
+fn keep_in_place(rows: &mut Vec<Version>, mut keep: impl FnMut(&Version) -> bool) {
+    let (all, mut kept) = (rows.as_mut_slice(), 0);
+    for at in 0..all.len() {
+        let row = all[at];
+        if keep(&row) {
+            all[kept] = row;
+            kept += 1;
+        }
+    }
+    rows.truncate(kept);
 }

@@ -2,6 +2,7 @@
 
 mod buffers;
 mod heap;
+mod heap_page;
 mod heap_scan;
 mod job;
 mod originals;

@@ -1,6 +1,7 @@
 //! Evaluates expressions on the row that is loaded.
 
-use crate::nodes::in_context;
+use super::unguarded;
+use crate::nodes::{downcast, in_context};
 use pgrx::pg_sys::{self, Datum, ExprState};
 
 #[derive(Clone, Copy)]
@@ -41,7 +42,19 @@ impl Row {
         // SAFETY: the promise made to `new`.
         unsafe {
             let (_context, mut is_null) = (in_context((*self.0).ecxt_per_tuple_memory), false);
-            let value = pg_sys::ExecEvalExpr(expression, self.0, &mut is_null);
+            let column = downcast::<pg_sys::Var>((*expression).expr).filter(|column| column.varno > 0);
+            let value = match column.and_then(|column| usize::try_from(column.varattno - 1).ok()) {
+                // A guarded call would cost more than reading a column does.
+                Some(at) => {
+                    let slot = (*self.0).ecxt_scantuple;
+                    if (*slot).tts_nvalid as usize <= at {
+                        unguarded::slot_getsomeattrs_int(slot, at as i32 + 1);
+                    }
+                    is_null = *(*slot).tts_isnull.add(at);
+                    *(*slot).tts_values.add(at)
+                }
+                None => pg_sys::ExecEvalExpr(expression, self.0, &mut is_null),
+            };
             read((!is_null).then_some(value))
         }
     }

@@ -1,6 +1,6 @@
 //! PostgreSQL's functions without pgrx's guard, which costs as much as the shortest of them.
 //!
-//! Several are called inside one `pg_guard_ffi_boundary`, and never outside one.
+//! Several are called inside one `pg_guard_ffi_boundary`, and never outside one unless it says so.
 
 use pgrx::pg_sys::{Buffer, HeapTuple, ItemPointer, MemoryContext, Relation, Snapshot, TupleTableSlot};
 
@@ -16,6 +16,14 @@ unsafe extern "C-unwind" {
         all_dead: *mut bool,
         is_first: bool,
     ) -> bool;
+    pub fn HeapTupleSatisfiesVisibility(row: HeapTuple, snapshot: Snapshot, buffer: Buffer) -> bool;
+    pub fn HeapCheckForSerializableConflictOut(
+        is_visible: bool,
+        table: Relation,
+        row: HeapTuple,
+        buffer: Buffer,
+        snapshot: Snapshot,
+    );
     pub fn ExecStoreBufferHeapTuple(
         row: HeapTuple,
         slot: *mut TupleTableSlot,
@@ -28,4 +36,7 @@ unsafe extern "C-unwind" {
     ) -> *mut TupleTableSlot;
 
     pub fn MemoryContextReset(context: MemoryContext);
+
+    /// It raises no error for a column that the slot has, and so needs no guard at all.
+    pub fn slot_getsomeattrs_int(slot: *mut TupleTableSlot, columns: i32);
 }

@@ -4,12 +4,13 @@ use super::{Bits, Sparse, f16, with_bits, with_dense, with_sparse};
 use crate::fmgr::exported_name;
 use half::slice::HalfFloatSliceExt;
 use pgrx::pg_sys::{self, Datum, Oid};
+use serde::{Deserialize, Serialize};
 use vector_ann_search::Value;
 
 /// Keeps a small `sparsevec` from being expanded to gigabytes.
 pub const MAX_EXPANDED: usize = 1 << 20;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
     Vector,
     Halfvec,

@@ -1,13 +1,16 @@
 //! Distances and comparisons.
 
 use super::check::check_same_dimensions;
+use super::datum::{Scratch, View};
 use super::element::Element;
 use super::repeated::Repeated;
-use super::{Bits, Sparse, f16};
+use super::{Bits, Kind, Sparse, f16};
+use pgrx::pg_sys::Datum;
 use std::cmp::Ordering;
 use vector_ann_formats::Type;
 use vector_ann_kernels::sparse::Entries;
 use vector_ann_kernels::{bits, exact, halves, prefetch_address, sparse};
+use vector_ann_search::codec::Metric;
 use zerocopy::IntoBytes;
 
 trait Operand: Copy {
@@ -81,29 +84,39 @@ impl<'a> Operand for Sparse<'a> {
     }
 }
 
+/// What an index can order by.
+trait Distances {
+    fn distance(self, other: Self, metric: Metric) -> f64;
+}
+
 macro_rules! operators {
     ($($group:ident: $type:ty => $kernels:ident),*) => {$(
+        impl Distances for $type {
+            #[inline(always)]
+            fn distance(self, other: Self, metric: Metric) -> f64 {
+                match metric {
+                    Metric::L2 => self.measure(other, $kernels::l2_squared).sqrt(),
+                    Metric::Cosine => self.measure(other, $kernels::cosine_distance),
+                    Metric::Ip => -self.measure(other, $kernels::dot),
+                    Metric::L1 => self.measure(other, $kernels::l1),
+                    Metric::Hamming | Metric::Jaccard => unreachable!("only bits have that distance"),
+                }
+            }
+        }
+
         sql_functions! {
             in $group:
 
-            fn l2_distance(a: Repeated<$type>, b: Repeated<$type>) -> f64 {
-                a.0.measure(b.0, $kernels::l2_squared).sqrt()
-            }
+            fn l2_distance(a: Repeated<$type>, b: Repeated<$type>) -> f64 { a.0.distance(b.0, Metric::L2) }
             fn l2_squared_distance(a: Repeated<$type>, b: Repeated<$type>) -> f64 {
                 a.0.measure(b.0, $kernels::l2_squared)
             }
             fn inner_product(a: Repeated<$type>, b: Repeated<$type>) -> f64 {
                 a.0.measure(b.0, $kernels::dot)
             }
-            fn negative_inner_product(a: Repeated<$type>, b: Repeated<$type>) -> f64 {
-                -a.0.measure(b.0, $kernels::dot)
-            }
-            fn cosine_distance(a: Repeated<$type>, b: Repeated<$type>) -> f64 {
-                a.0.measure(b.0, $kernels::cosine_distance)
-            }
-            fn l1_distance(a: Repeated<$type>, b: Repeated<$type>) -> f64 {
-                a.0.measure(b.0, $kernels::l1)
-            }
+            fn negative_inner_product(a: Repeated<$type>, b: Repeated<$type>) -> f64 { a.0.distance(b.0, Metric::Ip) }
+            fn cosine_distance(a: Repeated<$type>, b: Repeated<$type>) -> f64 { a.0.distance(b.0, Metric::Cosine) }
+            fn l1_distance(a: Repeated<$type>, b: Repeated<$type>) -> f64 { a.0.distance(b.0, Metric::L1) }
 
             fn cmp(a: Repeated<$type>, b: Repeated<$type>) -> i32 { a.0.compare(b.0) as i32 }
             fn lt(a: Repeated<$type>, b: Repeated<$type>) -> bool { a.0.compare(b.0).is_lt() }
@@ -116,7 +129,7 @@ macro_rules! operators {
     )*};
 }
 
-operators!(vector: &[f32] => exact, halfvec: &[f16] => halves, sparsevec: Sparse => sparse);
+operators!(vector: &[f32] => exact, halfvec: &[f16] => halves, sparsevec: Sparse<'_> => sparse);
 
 /// The angle between unit vectors, in half turns.
 fn angle(dot: f64) -> f64 {
@@ -128,22 +141,40 @@ sql_functions! {
     fn halfvec_spherical_distance(a: &[f16], b: &[f16]) -> f64 { angle(a.measure(b, halves::dot)) }
 }
 
-#[inline(always)]
-fn measure_bits(a: Bits, b: Bits, kernel: impl Fn(&[u8], &[u8]) -> f64) -> f64 {
-    if a.len != b.len {
-        raise!(ERRCODE_DATA_EXCEPTION, "different bit lengths {} and {}", a.len, b.len);
+impl Distances for Bits<'_> {
+    #[inline(always)]
+    fn distance(self, other: Self, metric: Metric) -> f64 {
+        if self.len != other.len {
+            raise!(ERRCODE_DATA_EXCEPTION, "different bit lengths {} and {}", self.len, other.len);
+        }
+        prefetch_next_row(self.bytes, self.bytes.len());
+        let kernel = if metric == Metric::Hamming { bits::hamming } else { bits::jaccard };
+        kernel(self.bytes, other.bytes)
     }
-    prefetch_next_row(a.bytes, a.bytes.len());
-    kernel(a.bytes, b.bytes)
 }
 
 sql_functions! {
     in bit:
 
-    fn hamming_distance(a: Repeated<Bits>, b: Repeated<Bits>) -> f64 {
-        measure_bits(a.0, b.0, bits::hamming)
-    }
-    fn jaccard_distance(a: Repeated<Bits>, b: Repeated<Bits>) -> f64 {
-        measure_bits(a.0, b.0, bits::jaccard)
+    fn hamming_distance(a: Repeated<Bits>, b: Repeated<Bits>) -> f64 { a.0.distance(b.0, Metric::Hamming) }
+    fn jaccard_distance(a: Repeated<Bits>, b: Repeated<Bits>) -> f64 { a.0.distance(b.0, Metric::Jaccard) }
+}
+
+impl Kind {
+    /// What the metric's operator returns, without the cost of a call through PostgreSQL.
+    ///
+    /// # Safety
+    /// Both are values of this kind, toasted or not.
+    #[inline]
+    pub unsafe fn distance(self, metric: Metric, a: Datum, b: Datum) -> f64 {
+        let (mut first, mut second) = (Scratch::default(), Scratch::default());
+        // SAFETY: the caller's promise.
+        let (a, b) = unsafe { (first.payload(a), second.payload(b)) };
+        match self {
+            Kind::Vector => <&[f32]>::of(a).distance(View::of(b), metric),
+            Kind::Halfvec => <&[f16]>::of(a).distance(View::of(b), metric),
+            Kind::Sparsevec => Sparse::of(a).distance(View::of(b), metric),
+            Kind::Bit => Bits::of(a).distance(View::of(b), metric),
+        }
     }
 }

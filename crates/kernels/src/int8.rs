@@ -1,6 +1,6 @@
 //! Vectors stored as a scale and one signed byte a coordinate.
 
-use crate::lanes::sum_terms;
+use crate::lanes::{Lanes, sum_terms};
 
 /// Adding this leaves a small number, rounded to nearest, in the low bits of the sum.
 pub(crate) const ROUNDER: f32 = 12_582_912.0;
@@ -30,7 +30,21 @@ dispatch! {
 
 dispatch! {
     pub fn l2_squared<L>(values: &[f32], code: &[i8], scale: f32) -> f32 {
-        sum_terms::<L, 1, _, _>(values, code, |value, code| [(value - scale * code as f32).powi(2)])[0]
+        l2_squared_with::<L>(values, code, scale)
+    }
+}
+
+#[inline(always)]
+fn l2_squared_with<L: Lanes>(values: &[f32], code: &[i8], scale: f32) -> f32 {
+    sum_terms::<L, 1, _, _>(values, code, |value, code| [(value - scale * code as f32).powi(2)])[0]
+}
+
+dispatch! {
+    /// Replaces each scale with [`l2_squared`] of its code. The codes start `stride` bytes apart.
+    pub fn l2_squared_each<L>(values: &[f32], codes: &[i8], stride: usize, scales: &mut [f32]) {
+        for (scale, code) in scales.iter_mut().zip(codes.chunks(stride)) {
+            *scale = l2_squared_with::<L>(values, &code[..values.len()], *scale);
+        }
     }
 }
 
@@ -93,6 +107,12 @@ mod tests {
                 on_every_level(|| l2_squared(&other, &code, scale)),
                 exact::l2_squared(&other, &decoded),
             );
+            let each = on_every_level(|| {
+                let mut scales = [scale, 2.0];
+                l2_squared_each(&other, &[&code[..], &[9], &code].concat(), len + 1, &mut scales);
+                scales
+            });
+            assert_eq!(each, [scale, 2.0].map(|scale| l2_squared(&other, &code, scale)));
             assert_close(on_every_level(|| l1(&other, &code, scale)), exact::l1(&other, &decoded));
             assert_close(
                 on_every_level(|| l1_codes((&code, 0.0), (&code, scale))),

@@ -274,7 +274,41 @@ impl Query {
 
     #[inline]
     pub fn least_score(&self, row: Row, caution: Caution) -> f32 {
-        self.bounds(self.score(row), Blur::of(row), caution).0
+        self.least_given(self.score(row), row, caution)
+    }
+
+    /// A damaged code may give NaN, which `max` turns into "anything".
+    #[inline]
+    fn least_given(&self, score: f32, row: Row, caution: Caution) -> f32 {
+        self.bounds(score, Blur::of(row), caution).0.max(f32::MIN)
+    }
+
+    /// Appends the live rows of `records` with their [`Query::least_score`]. Scores and bounds are each a long
+    /// chain of steps, so they have loops of their own, in which the CPU overlaps many rows.
+    pub fn bound_each(
+        &self,
+        records: &[u8],
+        caution: Caution,
+        bounds: &mut Vec<Scored<Tid>>,
+    ) -> crate::Result<()> {
+        const TOGETHER: usize = 64;
+        let stride = self.record.len();
+        bounds.try_reserve(records.len() / stride)?;
+        for records in records.chunks(TOGETHER * stride) {
+            let (rows, mut scores) = (records.chunks_exact(stride).map(Row::parse), [0.0; TOGETHER]);
+            let scores = &mut scores[..rows.len()];
+            if self.space == Space::Rotated && !self.gauge.is_product() {
+                scores.iter_mut().zip(rows.clone()).for_each(|(scale, row)| *scale = row.scale);
+                int8::l2_squared_each(&self.point, transmute_ref!(&records[HEAD_BYTES..]), stride, scores);
+            } else {
+                scores.iter_mut().zip(rows.clone()).for_each(|(score, row)| *score = self.score(row));
+            }
+            let live = rows.zip(scores).filter(|(row, _)| row.tid != Tid::DEAD);
+            bounds.extend(
+                live.map(|(row, score)| Scored::new(self.least_given(*score, row, caution), row.tid)),
+            );
+        }
+        Ok(())
     }
 }
 

@@ -3,7 +3,7 @@
 use super::Audit;
 use crate::codec::Codec;
 use crate::job::Job;
-use crate::query::Query;
+use crate::query::{Caution, Query, Scored};
 use crate::rows::Row;
 use crate::spool::Spool;
 use crate::store::records::Reaper;
@@ -105,6 +105,8 @@ pub struct Facts {
     pub pages: Vec<(&'static str, usize)>,
 }
 
+pub type VisitBounds<'a> = &'a mut dyn FnMut(&[Scored<Tid>]) -> Result<()>;
+
 /// A method owns the page `fixed::ROOT` and whatever it allocates. Its rows are records of `codec.stride()`.
 pub trait Method {
     /// `rows` may be empty. No one else can see the index yet.
@@ -142,6 +144,18 @@ pub trait Method {
         codec: &Codec,
         visit: &mut dyn FnMut(Row) -> Result<()>,
     ) -> Result<()>;
+    /// Shows each live row once, with the least that it can score for certain. It is not for a compact index.
+    fn for_each_bound(
+        &self,
+        store: &dyn Store,
+        codec: &Codec,
+        query: &Query,
+        visit: VisitBounds,
+    ) -> Result<()> {
+        self.for_each_row(store, codec, &mut |row| {
+            visit(&[Scored::new(query.least_score(row, Caution::CERTAIN), row.tid)])
+        })
+    }
     /// Asks `reaper.is_dead` about every row pointer, removes the dead ones and keeps `reaper.tally`.
     fn delete(&self, store: &dyn Store, codec: &Codec, reaper: &mut Reaper, job: &Job) -> Result<()>;
     /// Ends every VACUUM. It may be cancelled at any point, and should keep what it has done.

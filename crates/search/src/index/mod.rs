@@ -13,7 +13,8 @@ pub use bag::{Bag, BagRows};
 pub use build::Builder;
 pub use check::{Audit, Entries, Fault, check_pages};
 pub use method::{
-    Candidates, Effort, Facts, Method, MethodId, Options, Originals, RotationChoice, VisitValue, Want,
+    Candidates, Effort, Facts, Method, MethodId, Options, Originals, RotationChoice, VisitBounds, VisitValue,
+    Want,
 };
 pub use nearest::{Found, Nearest};
 pub use rank::{Halt, Ranker, Request, Verifier};

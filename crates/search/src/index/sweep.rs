@@ -1,7 +1,7 @@
 //! The exact search: every row that has a code, in the order of true lower bounds.
 
 use super::{Index, Retries};
-use crate::query::{Caution, Query, Scored};
+use crate::query::{Query, Scored};
 use crate::{Result, Tid};
 
 /// Each pass over the index keeps this many times as many rows as the one before.
@@ -51,23 +51,28 @@ impl Sweep {
     }
 
     fn pass(&mut self, index: &Index, query: Option<&Query>) -> Result<()> {
-        let (mut kept, mut cutoff, query) = (Vec::new(), None, query.filter(|_| !index.is_compact()));
-        index.for_each_row(&mut |row| {
-            self.rows_read += 1;
-            // A damaged code may give NaN, which `max` turns into "anything".
-            let least =
-                query.map_or(f32::MIN, |query| query.least_score(row, Caution::CERTAIN).max(f32::MIN));
-            let row = Scored::new(least, row.tid);
-            if self.reached.is_none_or(|reached| row > reached) && cutoff.is_none_or(|cutoff| row < cutoff) {
-                crate::error::push(&mut kept, row)?;
-                if kept.len() / 2 > self.keep {
-                    cutoff = Some(*kept.select_nth_unstable(self.keep).1);
-                    kept.truncate(self.keep);
-                }
+        let (mut kept, mut cutoff) = (Vec::new(), None);
+        let mut keep = |rows: &[Scored<Tid>]| {
+            self.rows_read += rows.len();
+            kept.try_reserve(rows.len().max(512))?;
+            match (self.reached, cutoff) {
+                (None, None) => kept.extend_from_slice(rows),
+                (reached, cutoff) => kept.extend(
+                    rows.iter()
+                        .filter(|row| Some(**row) > reached && cutoff.is_none_or(|cutoff| **row < cutoff)),
+                ),
+            }
+            if kept.len() / 2 > self.keep {
+                cutoff = Some(*kept.select_nth_unstable(self.keep).1);
+                kept.truncate(self.keep);
             }
             Ok(())
-        })?;
-        (self.reached, self.sorted_from) = (kept.iter().max().copied(), kept.len());
+        };
+        match index.codec().zip(query).filter(|_| !index.is_compact()) {
+            Some((codec, query)) => index.method().for_each_bound(index.store(), codec, query, &mut keep)?,
+            None => index.for_each_row(&mut |row| keep(&[Scored::new(f32::MIN, row.tid)]))?,
+        }
+        (self.reached, self.sorted_from) = (cutoff.and_then(|_| kept.iter().max().copied()), kept.len());
         (self.ready, self.finished, self.keep) = (kept, cutoff.is_none(), MOST_KEPT.min(self.keep * GROWTH));
         Ok(())
     }

@@ -20,9 +20,9 @@ mod vacuum;
 pub use favour::Traffic;
 
 use crate::codec::Codec;
-use crate::index::{Audit, Candidates, Effort, Facts, Method, Options, Originals};
+use crate::index::{Audit, Candidates, Effort, Facts, Method, Options, Originals, VisitBounds};
 use crate::job::Job;
-use crate::query::Query;
+use crate::query::{Caution, Query};
 use crate::rows::Row;
 use crate::spool::Spool;
 use crate::store::records::Reaper;
@@ -120,6 +120,22 @@ impl Method for Ivfpq {
             stubs.iter().filter(|stub| stub.tid() != Tid::DEAD).try_for_each(|stub| visit(stub.row()))?;
         }
         Ok(())
+    }
+
+    fn for_each_bound(
+        &self,
+        store: &dyn Store,
+        codec: &Codec,
+        query: &Query,
+        visit: VisitBounds,
+    ) -> Result<()> {
+        let mut bounds = Vec::new();
+        let mut bound = |records: &[u8]| {
+            bounds.clear();
+            query.bound_each(records, Caution::CERTAIN, &mut bounds)?;
+            visit(&bounds)
+        };
+        Directory::read(store, codec)?.lists().try_for_each(|list| list.read(store, &mut bound).map(drop))
     }
 
     fn delete(&self, store: &dyn Store, codec: &Codec, reaper: &mut Reaper, _: &Job) -> Result<()> {

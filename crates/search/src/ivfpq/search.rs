@@ -160,8 +160,7 @@ impl Search {
         let row = Row::parse(record);
         if row.tid != Tid::DEAD {
             self.refined.try_reserve(1)?;
-            self.refined
-                .push(Reverse(Scored::new(query.least_score(row, self.caution).max(f32::MIN), row.tid)));
+            self.refined.push(Reverse(Scored::new(query.least_score(row, self.caution), row.tid)));
         }
         Ok(())
     }
