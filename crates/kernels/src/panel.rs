@@ -106,7 +106,6 @@ impl Panel {
             let (mut codes, mut scales, mut biases) = ([first; LANES], [0.0; LANES], [f32::NAN; LANES]);
             let start = self.scales.len() * self.lines_per_group;
             for (lane, row) in rows.by_ref().take(LANES).enumerate() {
-                assert_eq!(row.0.len(), 4 * self.lines_per_group);
                 (codes[lane], scales[lane], biases[lane]) = row;
                 self.len += 1;
             }
@@ -140,12 +139,12 @@ impl Panel {
 
 dispatch! {
     fn interleave<L>(codes: &[&[i8]; LANES], lines: &mut [AlignedLine]) {
+        assert!(codes.iter().all(|code| code.len() == 4 * lines.len()));
+        let starts = codes.map(|code| code.as_ptr().cast::<[u8; 16]>());
         for (step, lines) in lines.as_chunks_mut::<4>().0.iter_mut().enumerate() {
-            let mut pieces = [[0; 16]; LANES];
-            for (piece, code) in pieces.iter_mut().zip(codes) {
-                *piece = code.as_bytes().as_chunks::<16>().0[step];
-            }
-            let mut words: [u32; 64] = zerocopy::transmute!(L::transpose(&pieces));
+            // SAFETY: every code has 16 bytes for each four lines. Checks here would send them through memory.
+            let pieces = |row: usize| unsafe { *starts[row].add(step) };
+            let mut words: [u32; 64] = zerocopy::transmute!(L::transpose(pieces));
             words.iter_mut().for_each(|word| *word ^= 0x8080_8080);
             *lines = zerocopy::transmute!(words);
         }

@@ -97,6 +97,29 @@ dispatch! {
 }
 
 dispatch! {
+    /// A number that `count` of the scores are within, or else infinity. `None` if no score is within `limit`.
+    ///
+    /// It ranks each lane's least score, which for a small `count` comes near the best such number.
+    pub fn ceiling<L>(groups: &[[f32; GROUP]], count: usize, limit: f32) -> Option<f32> {
+        let mut least = [[f32::INFINITY; LANES]; 2];
+        for group in groups {
+            let pair = group.as_chunks().0;
+            least = [L::min(pair[0], least[0]), L::min(pair[1], least[1])];
+        }
+        let least = L::min(least[0], least[1]);
+        if L::at_most(&least, limit) == 0 {
+            return None;
+        }
+        let mut lowest = f32::INFINITY;
+        for score in least {
+            let is_enough = L::at_most(&least, score).count_ones() as usize >= count;
+            lowest = if is_enough & (score < lowest) { score } else { lowest };
+        }
+        Some(lowest)
+    }
+}
+
+dispatch! {
     fn push_keys(scores: &[f32; GROUP], offset: f32, skipped: u32, keys: &mut Vec<[i32; GROUP]>) -> i32 {
         let (mut group, mut least) = ([0; GROUP], TAKEN);
         for (place, (key, score)) in group.iter_mut().zip(scores).enumerate() {
@@ -187,6 +210,17 @@ mod tests {
         (groups[2][3], groups[2][31]) = (1.0, -1.0);
         assert_eq!(on_every_level(|| first_within(&groups, 1.0)), Some((2, 1 << 3 | 1 << 31)));
         assert_eq!(on_every_level(|| first_within(&groups, -2.0)), None);
+    }
+
+    #[test]
+    fn a_ceiling_is_over_enough_scores() {
+        let mut scores = floats(4, 5 * GROUP);
+        scores[150..].fill(f32::NAN);
+        let of = |count, limit| on_every_level(|| ceiling(scores.as_chunks().0, count, limit));
+        let within = |limit: Option<f32>| scores.iter().filter(|score| Some(**score) <= limit).count();
+        assert_eq!(within(of(1, 0.0)), 1);
+        assert!((5..10).contains(&within(of(5, 0.0))));
+        assert_eq!((of(17, 0.0), of(5, -9.0)), (Some(f32::INFINITY), None));
     }
 
     #[test]

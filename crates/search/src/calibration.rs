@@ -8,8 +8,9 @@ use crate::codec::{Codec, Metric};
 use crate::job::Job;
 use crate::query::{Caution, Query};
 use crate::rows::Rows;
-use crate::shortlist::{Entry, Shortlists, Targets};
+use crate::shortlist::{Entry, Shortlists};
 use crate::space::Space;
+use crate::targets::Targets;
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -102,7 +103,7 @@ impl Trial {
         let limit = |query| self.nearest.limit(query);
         targets.compare(&self.queries, &self.everyone, Caution::NONE, limit, |query, row, entry| {
             // The row itself and its copies, which have its very norm, would be found too easily.
-            if targets.blur(row).norm_squared == self.sample.get(query).norm_squared {
+            if rows.get(row).norm_squared == self.sample.get(query).norm_squared {
                 return Ok(limit(query));
             }
             self.nearest.offer(query, Entry { list, ..entry }.taken_as_exact())

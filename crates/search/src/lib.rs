@@ -19,6 +19,7 @@ pub mod space;
 mod sparse;
 pub mod spool;
 pub mod store;
+mod targets;
 mod tid;
 mod value;
 

@@ -41,7 +41,9 @@ impl Blur {
 
     #[inline]
     pub fn max(self, other: Blur) -> Blur {
-        Blur { error: self.error.max(other.error), norm_squared: self.norm_squared.max(other.norm_squared) }
+        // One instruction, where `f32::max` takes five.
+        let max = |own: f32, other: f32| if other > own { other } else { own };
+        Blur { error: max(self.error, other.error), norm_squared: max(self.norm_squared, other.norm_squared) }
     }
 }
 
@@ -232,7 +234,12 @@ impl Query {
         Row::parse(&self.record)
     }
 
-    /// Against [`Targets`](crate::shortlist::Targets), it scores all but [`Gauge::own_term`].
+    #[inline]
+    pub fn prefetch_code(&self) {
+        vector_ann_kernels::prefetch_span(self.record.as_ptr(), self.record.len().min(256));
+    }
+
+    /// Against [`Targets`](crate::targets::Targets), it scores all but [`Gauge::own_term`].
     #[inline]
     pub fn probe(&self, limit: f32) -> Probe<'_> {
         Probe::with_sum(transmute_ref!(&self.record[HEAD_BYTES..]), self.code_sum, 2.0 * self.scale, limit)

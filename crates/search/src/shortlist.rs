@@ -1,12 +1,11 @@
 //! For each of many queries, the rows that may be among its nearest. Threads fill them side by side.
 
-use crate::query::{Blur, Caution, Query, Scored};
-use crate::rows::Rows;
+use crate::query::Scored;
 use crate::{Result, Tid};
 use std::collections::BinaryHeap;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, PoisonError};
-use vector_ann_kernels::panel::Panel;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use vector_ann_kernels::{prefetch_address, prefetch_span};
 
 #[derive(Clone, Copy)]
 pub struct Entry {
@@ -54,6 +53,10 @@ impl Shortlists {
         Shortlists { depth, most_entries, lists: limits.iter().map(|_| Mutex::default()).collect(), limits }
     }
 
+    pub fn depth(&self) -> usize {
+        self.depth
+    }
+
     #[inline]
     pub fn limit(&self, query: usize) -> f32 {
         f32::from_bits(self.limits[query].load(Ordering::Relaxed))
@@ -64,6 +67,27 @@ impl Shortlists {
         self.limit(query) == f32::NEG_INFINITY
     }
 
+    #[inline]
+    fn lock(&self, query: usize) -> MutexGuard<'_, Shortlist> {
+        self.lists[query].lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Starts loading what [`Shortlists::offer_all`] will touch first.
+    #[inline]
+    pub fn foresee(&self, query: usize) {
+        prefetch_span(std::ptr::from_ref(&self.lists[query]).cast(), size_of::<Mutex<Shortlist>>());
+    }
+
+    /// Empties `offers`, in which each query's entries stand together.
+    pub fn offer_all(&self, offers: &mut Vec<(usize, Entry)>) -> Result<()> {
+        for some in offers.chunk_by(|a, b| a.0 == b.0) {
+            let list = self.lock(some[0].0);
+            prefetch_address(list.ceilings.as_slice().as_ptr().cast());
+            prefetch_span(list.entries.as_ptr_range().end.cast(), size_of::<Entry>() * some.len().min(8));
+        }
+        offers.drain(..).try_for_each(|(query, entry)| self.offer(query, entry).map(drop))
+    }
+
     /// Returns the query's new limit.
     #[inline]
     pub fn offer(&self, query: usize, entry: Entry) -> Result<f32> {
@@ -71,8 +95,7 @@ impl Shortlists {
         if entry.least > limit || entry.least == limit && entry.least == entry.most {
             return Ok(limit);
         }
-        let Shortlist { ceilings, entries } =
-            &mut *self.lists[query].lock().unwrap_or_else(PoisonError::into_inner);
+        let Shortlist { ceilings, entries } = &mut *self.lock(query);
         limit = self.limit(query);
         let ceiling = Scored::new(entry.most, ());
         if ceilings.len() < self.depth {
@@ -92,7 +115,9 @@ impl Shortlists {
                 self.limits[query].store(f32::NEG_INFINITY.to_bits(), Ordering::Relaxed);
                 return Ok(f32::NEG_INFINITY);
             }
-            entries.try_reserve_exact(entries.len().max(2 * self.depth.min(128) + 8))?;
+            if 2 * entries.len() >= entries.capacity() {
+                entries.try_reserve_exact(entries.len().max(2 * self.depth.min(128) + 8))?;
+            }
         }
         entries.push(entry);
         Ok(limit)
@@ -100,8 +125,7 @@ impl Shortlists {
 
     /// Shows `visit` the query's entries that are still in the running.
     pub fn for_each<E>(&self, query: usize, visit: impl FnMut(&Entry) -> Result<(), E>) -> Result<(), E> {
-        let (list, limit) =
-            (self.lists[query].lock().unwrap_or_else(PoisonError::into_inner), self.limit(query));
+        let (list, limit) = (self.lock(query), self.limit(query));
         list.entries.iter().filter(|entry| entry.least <= limit).try_for_each(visit)
     }
 
@@ -114,65 +138,5 @@ impl Shortlists {
         });
         entries.sort_unstable_by_key(|entry| Scored::new(entry.score, entry.tid));
         entries
-    }
-}
-
-/// Rows made ready for the matrix product.
-pub struct Targets {
-    panel: Panel,
-    rows: Vec<(Tid, Blur)>,
-    worst: Blur,
-}
-
-impl Targets {
-    /// How many rows of this width keep a piece of work short and in the cache.
-    pub fn capacity(width: usize) -> usize {
-        ((1 << 18) / width).next_multiple_of(64).min(1024)
-    }
-
-    pub fn new(rows: &Rows, is_product: bool) -> Targets {
-        let worst = rows.iter().map(Blur::of).fold(Blur::default(), Blur::max);
-        Targets {
-            panel: rows.panel_for(is_product),
-            rows: rows.iter().map(|row| (row.tid, Blur::of(row))).collect(),
-            worst,
-        }
-    }
-
-    pub fn blur(&self, row: usize) -> Blur {
-        self.rows[row].1
-    }
-
-    /// Calls `hit` for each of the `chosen` queries and each row that may score within that query's limit.
-    /// It gets the query's number and the row's, and returns the query's new limit.
-    pub fn compare(
-        &self,
-        queries: &[Query],
-        chosen: &[u32],
-        caution: Caution,
-        limit: impl Fn(usize) -> f32,
-        mut hit: impl FnMut(usize, usize, Entry) -> Result<f32>,
-    ) -> Result<()> {
-        let widen = |query: &Query, limit: f32| match limit {
-            f32::NEG_INFINITY => limit,
-            _ => query.gauge.bounds(limit, self.worst, caution).1 - query.gauge.own_term(),
-        };
-        let probe =
-            |at: &u32| queries[*at as usize].probe(widen(&queries[*at as usize], limit(*at as usize)));
-        let mut probes: Vec<_> = chosen.iter().map(probe).collect();
-        let mut outcome = Ok(());
-        self.panel.scan(&mut probes, &mut |probe, row, score| {
-            let (at, (tid, blur)) = (chosen[probe] as usize, self.rows[row]);
-            let query = &queries[at];
-            let score = score + query.gauge.own_term();
-            let (least, most) = query.gauge.bounds(score, blur, caution);
-            hit(at, row, Entry { tid, list: 0, least, score, most })
-                .map(|limit| widen(query, limit))
-                .unwrap_or_else(|error| {
-                    outcome = Err(error);
-                    f32::NAN
-                })
-        });
-        outcome
     }
 }

@@ -37,13 +37,13 @@ pub trait Lanes {
     }
     /// Sums the table entries that each of a block's 32 rows selects; see [`crate::fastscan`].
     fn look_up(codes: &[[u8; 64]], tables: &[[u8; 64]]) -> [[u16; 16]; 2];
-    /// Makes a line of each of the four words that every row has.
+    /// Makes a line of each of the four words that each of 16 rows has.
     #[inline(always)]
-    fn transpose(rows: &[[u8; 16]; 16]) -> [Line; 4] {
+    fn transpose(row: impl Fn(usize) -> [u8; 16]) -> [Line; 4] {
         let mut lines = [[0; 64]; 4];
         for (word, line) in lines.iter_mut().enumerate() {
-            for (place, row) in line.as_chunks_mut::<4>().0.iter_mut().zip(rows) {
-                *place = row.as_chunks::<4>().0[word];
+            for (at, place) in line.as_chunks_mut::<4>().0.iter_mut().enumerate() {
+                *place = row(at).as_chunks::<4>().0[word];
             }
         }
         lines
@@ -52,6 +52,11 @@ pub trait Lanes {
     #[inline(always)]
     fn add(a: [f32; 16], b: [f32; 16]) -> [f32; 16] {
         from_fn(|at| a[at] + b[at])
+    }
+    /// Likewise. Where `a` is NaN, it takes `b`.
+    #[inline(always)]
+    fn min(a: [f32; 16], b: [f32; 16]) -> [f32; 16] {
+        from_fn(|at| if a[at] < b[at] { a[at] } else { b[at] })
     }
     /// Adds the two halves of `values` until one number is left.
     #[inline(always)]

@@ -76,12 +76,17 @@ impl Lanes for Avx512 {
     }
 
     #[inline(always)]
-    fn transpose(rows: &[[u8; 16]; 16]) -> [Line; 4] {
-        let four =
-            |at: usize| -> __m512i { transmute!([rows[at], rows[at + 4], rows[at + 8], rows[at + 12]]) };
-        let (a, b, c, d) = (four(0), four(1), four(2), four(3));
+    fn transpose(row: impl Fn(usize) -> [u8; 16]) -> [Line; 4] {
         // SAFETY: the CPU supports this level.
         unsafe {
+            let mut fours = [_mm512_setzero_si512(); 4];
+            for (at, four) in fours.iter_mut().enumerate() {
+                *four = _mm512_castsi128_si512(transmute!(row(at)));
+                *four = _mm512_inserti32x4::<1>(*four, transmute!(row(at + 4)));
+                *four = _mm512_inserti32x4::<2>(*four, transmute!(row(at + 8)));
+                *four = _mm512_inserti32x4::<3>(*four, transmute!(row(at + 12)));
+            }
+            let [a, b, c, d] = fours;
             let (low, high) = (_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b));
             let (next_low, next_high) = (_mm512_unpacklo_epi32(c, d), _mm512_unpackhi_epi32(c, d));
             transmute!([
@@ -97,6 +102,12 @@ impl Lanes for Avx512 {
     fn add(a: [f32; 16], b: [f32; 16]) -> [f32; 16] {
         // SAFETY: the CPU supports this level.
         transmute!(unsafe { _mm512_add_ps(transmute!(a), transmute!(b)) })
+    }
+
+    #[inline(always)]
+    fn min(a: [f32; 16], b: [f32; 16]) -> [f32; 16] {
+        // SAFETY: the CPU supports this level.
+        transmute!(unsafe { _mm512_min_ps(transmute!(a), transmute!(b)) })
     }
 
     #[inline(always)]
@@ -201,6 +212,13 @@ impl Lanes for Avx2 {
         let (a, b): ([__m256; 2], [__m256; 2]) = (transmute!(a), transmute!(b));
         // SAFETY: the CPU supports this level.
         transmute!(unsafe { [_mm256_add_ps(a[0], b[0]), _mm256_add_ps(a[1], b[1])] })
+    }
+
+    #[inline(always)]
+    fn min(a: [f32; 16], b: [f32; 16]) -> [f32; 16] {
+        let (a, b): ([__m256; 2], [__m256; 2]) = (transmute!(a), transmute!(b));
+        // SAFETY: the CPU supports this level.
+        transmute!(unsafe { [_mm256_min_ps(a[0], b[0]), _mm256_min_ps(a[1], b[1])] })
     }
 
     #[inline(always)]

@@ -12,7 +12,8 @@ use crate::codec::Codec;
 use crate::job::{Job, Phase};
 use crate::query::Query;
 use crate::rows::Rows;
-use crate::shortlist::{Entry, Targets};
+use crate::shortlist::Entry;
+use crate::targets::Targets;
 use vector_ann_kernels::rotation::mix;
 
 /// A smaller graph is searched exactly, which is as quick.

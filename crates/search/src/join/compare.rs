@@ -4,13 +4,14 @@ use super::choices::Choices;
 use super::pace::Pace;
 use super::product::{CodedTargets, Scorer};
 use super::verify::Selection;
-use crate::codec::{Codec, Metric};
+use crate::codec::Codec;
 use crate::ivfpq::directory::Directory;
 use crate::job::Job;
 use crate::query::{Caution, Query};
 use crate::rows::Rows;
-use crate::shortlist::{Entry, Shortlists, Targets};
+use crate::shortlist::Shortlists;
 use crate::store::Store;
+use crate::targets;
 use crate::{Result, Tid};
 use std::cell::Cell;
 
@@ -105,7 +106,6 @@ impl Reader<'_> {
             submit(pieces);
             Ok(())
         };
-        let is_product = codec.metric == Metric::Ip;
         job.feed(read, |pieces| {
             let mut chosen = Vec::new();
             pieces.into_iter().try_for_each(|(list, has_more_takers, piece)| {
@@ -119,10 +119,7 @@ impl Reader<'_> {
                     }
                     (Piece::Int8(rows), Scoring::Int8(_)) if rows.is_empty() => Ok(()),
                     (Piece::Int8(rows), Scoring::Int8(caution)) => {
-                        let targets = Targets::new(&rows, is_product);
-                        let offer =
-                            |query, _, entry| shortlists.offer(query, Entry { list: list as u32, ..entry });
-                        targets.compare(queries, &chosen, caution, |query| shortlists.limit(query), offer)
+                        targets::offer((list as u32, &rows), queries, &chosen, caution, shortlists)
                     }
                     _ => unreachable!("lists are read for their scoring"),
                 }

@@ -11,7 +11,7 @@ use crate::index::{Found, MAX_DIMENSIONS, Nearest};
 use crate::job::Job;
 use crate::query::Caution;
 use crate::rows::Rows;
-use crate::shortlist::Targets;
+use crate::targets::Targets;
 use crate::{Result, Tid};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, OnceLock, PoisonError};

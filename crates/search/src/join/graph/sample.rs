@@ -7,8 +7,9 @@ use crate::join::Settings;
 use crate::join::scratch::Kept;
 use crate::query::{Caution, Query};
 use crate::rows::{Row, Rows};
-use crate::shortlist::{Entry, Shortlists, Targets};
+use crate::shortlist::{Entry, Shortlists};
 use crate::space::Space;
+use crate::targets::Targets;
 use crate::tid::Tid;
 
 /// So many misses, which come in bunches, measure their rate to about a fifteenth.
