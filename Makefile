@@ -135,6 +135,7 @@ soak_tests := $(patsubst %,tests/test_%.py,check crash replica concurrency resou
 
 soak: setup build/venv/test.installed
 	SOAK=$(SOAK) cargo test --package vector_ann_search --test core damage::
+	SOAK=$(SOAK) cargo test $(kernels) digits::
 	@export SOAK=$(SOAK) && $(call installed,run-pytest PYTEST_ARGS='$(soak_tests) $(PYTEST_ARGS)')
 
 # Seconds for each target.

@@ -9,6 +9,7 @@ use super::{Sparse, sparse};
 use pgrx::pg_sys::Oid;
 use std::ffi::{CStr, c_int};
 use vector_ann_formats::text;
+use vector_ann_kernels::{LANES, digits};
 
 /// The longest `real`, and a separator.
 const FLOAT_ROOM: usize = 16;
@@ -40,35 +41,36 @@ impl Writer<'_> {
         self.len += unsafe { pg_ultoa_n(value, room.as_mut_ptr()) } as usize;
     }
 
+    /// Writes each of `values` after what `before` writes, given its position.
     #[inline(always)]
-    fn float(&mut self, value: f32) {
-        let room = &mut self.text[self.len..][..FLOAT_ROOM];
-        // Fractions that need no exponent come out the same from a faster library.
-        if (1e-4..1e6).contains(&value.abs()) && value as i32 as f32 != value {
-            let mut buffer = zmij::Buffer::new();
-            let digits = buffer.format_finite(value).as_bytes();
-            room[..digits.len()].copy_from_slice(digits);
-            self.len += digits.len();
-        } else {
-            // SAFETY: there is room for any `real`.
-            self.len += unsafe { float_to_shortest_decimal_bufn(value, room.as_mut_ptr()) } as usize;
+    fn floats(&mut self, values: &[f32], before: impl Fn(&mut Self, usize)) {
+        let mut texts = [digits::Text::default(); LANES];
+        for (start, values) in (0..).step_by(LANES).zip(values.chunks(LANES)) {
+            digits::plain(values, &mut texts);
+            for (at, (value, (text, len))) in (start..).zip(values.iter().zip(&texts)) {
+                before(self, at);
+                let room = &mut self.text[self.len..][..FLOAT_ROOM];
+                room.copy_from_slice(text);
+                self.len += match len {
+                    // SAFETY: there is room for any `real`.
+                    0 => unsafe { float_to_shortest_decimal_bufn(*value, room.as_mut_ptr()) as usize },
+                    len => *len,
+                };
+            }
         }
     }
 }
 
 pub fn float_text(value: f32) -> String {
     let mut writer = Writer { text: &mut [0; FLOAT_ROOM], len: 0 };
-    writer.float(value);
+    writer.floats(&[value], |_, _| ());
     String::from_utf8_lossy(&writer.text[..writer.len]).into_owned()
 }
 
 fn dense_text(values: &[f32]) -> Output {
     let mut output = Output::cstring(2 + FLOAT_ROOM * values.len());
     let mut writer = Writer { text: output.body(), len: 0 };
-    for (at, value) in values.iter().enumerate() {
-        writer.byte(if at == 0 { b'[' } else { b',' });
-        writer.float(*value);
-    }
+    writer.floats(values, |writer, at| writer.byte(if at == 0 { b'[' } else { b',' }));
     writer.byte(b']');
     writer.byte(0);
     output
@@ -95,14 +97,13 @@ sql_functions! {
         let mut output = Output::cstring(3 + INDEX_ROOM + (INDEX_ROOM + FLOAT_ROOM) * vector.values.len());
         let mut writer = Writer { text: output.body(), len: 0 };
         writer.byte(b'{');
-        for (at, (index, value)) in vector.indices.iter().zip(vector.values).enumerate() {
+        writer.floats(vector.values, |writer, at| {
             if at > 0 {
                 writer.byte(b',');
             }
-            writer.integer(index + 1);
+            writer.integer(vector.indices[at] + 1);
             writer.byte(b':');
-            writer.float(*value);
-        }
+        });
         writer.byte(b'}');
         writer.byte(b'/');
         writer.integer(vector.dimensions as u32);

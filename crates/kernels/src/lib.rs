@@ -7,6 +7,7 @@
 mod level;
 
 pub mod bits;
+pub mod digits;
 pub mod edges;
 pub mod elementwise;
 pub mod exact;
