@@ -1,6 +1,6 @@
 //! One table's rows as a join's targets, given a filter and a vector as expressions on a row.
 
-use crate::storage::{Detoaster, Heap, Row};
+use crate::storage::{Detoaster, FILTER_BYTES, Heap, Row, row_bytes};
 use crate::types::{Kind, with_bits, with_sparse};
 use pgrx::pg_sys::{self, Datum, ExprState};
 use std::ptr::null_mut;
@@ -9,8 +9,6 @@ use vector_ann_search::{Result, Tid};
 
 /// What a unit of the planner's cost for a scan takes, when everything is cached.
 pub const NANOS_PER_COST: f64 = 450.0;
-/// Enough of a row for a filter on its first columns.
-pub const FILTER_BYTES: usize = 64;
 
 /// # Safety
 /// `table` is open.
@@ -191,11 +189,10 @@ impl<C: Choice> Source for TableTargets<'_, C> {
     }
 
     fn read(&mut self, visit: Visit) -> Result<()> {
-        let is_most = self.estimate.rows > self.estimate.table_rows / 2.0;
         let among = self.choice.among(self.rows)?;
         self.rows.for_each(
             among.as_deref(),
-            if is_most { usize::MAX } else { FILTER_BYTES },
+            row_bytes(self.estimate.rows, self.estimate.table_rows),
             |_, tid, loaded| {
                 let target = self.choice.key(loaded.row, tid).and_then(|key| Some((key, loaded.vector()?)));
                 target.map_or(Ok(()), |(key, vector)| visit(key, vector))

@@ -4,9 +4,9 @@ use super::indexed::Indexed;
 use super::keys::Keys;
 use super::running::{Running, first_columns, output_if_passing};
 use super::select::Select;
-use super::table::{FILTER_BYTES, NANOS_PER_COST, table_rows};
+use super::table::{NANOS_PER_COST, table_rows};
 use crate::index::IndexRelation;
-use crate::storage::{Heap, tid_of};
+use crate::storage::{FILTER_BYTES, Heap, row_bytes, tid_of};
 use pgrx::pg_sys;
 use vector_ann_search::codec::Metric;
 use vector_ann_search::index::Index;
@@ -135,9 +135,7 @@ impl Source for Targets<'_> {
     }
 
     fn read(&mut self, visit: Visit) -> Result<()> {
-        let row_bytes =
-            if self.estimate.rows > self.estimate.table_rows / 2.0 { usize::MAX } else { FILTER_BYTES };
-        self.whole.for_each(row_bytes, |running, row| {
+        self.whole.for_each(row_bytes(self.estimate.rows, self.estimate.table_rows), |running, row| {
             // SAFETY: the row is the plan's.
             unsafe { running.read_row(row, self.keys) }.map_or(Ok(()), |key| visit(key, running.vector()))
         })

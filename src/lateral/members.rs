@@ -1,8 +1,9 @@
 //! Finds the rows of each group: those that share some values with a query. One pass serves all groups.
 
 use super::batch::{Group, group_of};
-use crate::join::table::{Choice, FILTER_BYTES, Rows};
+use crate::join::table::{Choice, Rows};
 use crate::scan::Bitmap;
+use crate::storage::FILTER_BYTES;
 use crate::storage::Row;
 use pgrx::pg_sys::{self, ExprState};
 use std::collections::HashMap;

@@ -14,6 +14,7 @@ use crate::custom_scan::Hit;
 use crate::index::IndexRelation;
 use crate::planner::Prices;
 use crate::settings::{FILTER_STRATEGY, FilterStrategy};
+use crate::storage::row_bytes;
 use pgrx::pg_sys;
 use std::cell::OnceCell;
 use vector_ann_search::codec::Uncoded;
@@ -175,6 +176,7 @@ impl Search {
         // SAFETY: the executor's own context is current.
         let sorter = self.sorter.insert(unsafe { Sorter::new(sources.spec, self.request.k) });
         let (filter, context) = (measurer.filter, measurer.row.context());
+        let row_bytes = row_bytes(sources.spec.prices.passing_rows, sources.spec.prices.table_rows);
         let mut visit = |hit: Option<Hit>| {
             let is_new = |hit: &Hit| self.returned.binary_search(&hit.tid).is_err();
             hit.filter(is_new).map_or(Ok(()), |hit| sorter.push(hit))
@@ -184,7 +186,7 @@ impl Search {
                 .fetch_each(bitmap.rows.members(), |_| visit(measurer.test_and_measure(heap)))
                 .map(|()| Strategy::ExactByBitmap)?,
             // SAFETY: the node is the search's own.
-            None => unsafe { heap.scan(filter, context, 64, || visit(Some(measurer.measure(heap)))) }
+            None => unsafe { heap.scan(filter, context, row_bytes, || visit(Some(measurer.measure(heap)))) }
                 .map(|()| Strategy::ExactByTable)?,
         };
         sorter.sort();

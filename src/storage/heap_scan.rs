@@ -11,6 +11,14 @@ use vector_ann_search::Tid;
 /// How many pages are asked for before they are needed.
 const PAGES_AHEAD: u32 = 2;
 
+/// Enough of a row for a filter on its first columns.
+pub const FILTER_BYTES: usize = 64;
+
+/// How much of each row a scan should ask for, if it reads the whole of those that pass.
+pub fn row_bytes(passing_rows: f64, table_rows: f64) -> usize {
+    if passing_rows > table_rows / 2.0 { usize::MAX } else { FILTER_BYTES }
+}
+
 impl Heap {
     /// Calls `visit` for each visible row that passes `filter`, once it is loaded. `row_bytes` says
     /// how much of a row is usually read.

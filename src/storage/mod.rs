@@ -16,6 +16,7 @@ mod unguarded;
 
 pub use buffers::Buffers;
 pub use heap::{Heap, item_pointer, tid_of};
+pub use heap_scan::{FILTER_BYTES, row_bytes};
 pub use job::{Work, with_job};
 pub use originals::IndexedValues;
 pub use reserve::Reserve;

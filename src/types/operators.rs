@@ -9,7 +9,7 @@ use pgrx::pg_sys::Datum;
 use std::cmp::Ordering;
 use vector_ann_formats::Type;
 use vector_ann_kernels::sparse::Entries;
-use vector_ann_kernels::{bits, exact, halves, prefetch_address, sparse};
+use vector_ann_kernels::{bits, exact, halves, sparse};
 use vector_ann_search::codec::Metric;
 use zerocopy::IntoBytes;
 
@@ -24,26 +24,12 @@ trait Operand: Copy {
     fn compare(self, other: Self) -> Ordering;
 }
 
-/// A heap page fills downwards, so a scan's next value ends just before this one, where the CPU does not
-/// look ahead. Asking for it early halves the time of a scan through a large table.
-#[inline(always)]
-fn prefetch_next_row<T>(value: &[T], bytes: usize) {
-    /// Smaller values share cache lines, and larger ones are stored out of line.
-    const SIZES: std::ops::Range<usize> = 128..2048;
-    if SIZES.contains(&bytes) {
-        for line in 1..bytes / 64 + 3 {
-            prefetch_address(value.as_ptr().cast::<u8>().wrapping_sub(64 * line));
-        }
-    }
-}
-
 impl<T: Element> Operand for &[T] {
     type Values = Self;
 
     #[inline(always)]
     fn measure(self, other: Self, kernel: impl Fn(Self, Self) -> f64) -> f64 {
         check_same_dimensions(T::TYPE, self.len(), other.len());
-        prefetch_next_row(self, size_of_val(self));
         kernel(self, other)
     }
 
@@ -66,7 +52,6 @@ impl<'a> Operand for Sparse<'a> {
     #[inline(always)]
     fn measure(self, other: Self, kernel: impl Fn(Entries<'a>, Entries<'a>) -> f64) -> f64 {
         check_same_dimensions(Type::Sparsevec, self.dimensions, other.dimensions);
-        prefetch_next_row(self.indices, 2 * size_of_val(self.indices));
         kernel((self.indices, self.values), (other.indices, other.values))
     }
 
@@ -107,16 +92,16 @@ macro_rules! operators {
         sql_functions! {
             in $group:
 
-            fn l2_distance(a: Repeated<$type>, b: Repeated<$type>) -> f64 { a.0.distance(b.0, Metric::L2) }
+            fn l2_distance(a: Repeated<$type>, b: Repeated<$type>) -> f64 { a.scanned().distance(b.0, Metric::L2) }
             fn l2_squared_distance(a: Repeated<$type>, b: Repeated<$type>) -> f64 {
-                a.0.measure(b.0, $kernels::l2_squared)
+                a.scanned().measure(b.0, $kernels::l2_squared)
             }
             fn inner_product(a: Repeated<$type>, b: Repeated<$type>) -> f64 {
-                a.0.measure(b.0, $kernels::dot)
+                a.scanned().measure(b.0, $kernels::dot)
             }
-            fn negative_inner_product(a: Repeated<$type>, b: Repeated<$type>) -> f64 { a.0.distance(b.0, Metric::Ip) }
-            fn cosine_distance(a: Repeated<$type>, b: Repeated<$type>) -> f64 { a.0.distance(b.0, Metric::Cosine) }
-            fn l1_distance(a: Repeated<$type>, b: Repeated<$type>) -> f64 { a.0.distance(b.0, Metric::L1) }
+            fn negative_inner_product(a: Repeated<$type>, b: Repeated<$type>) -> f64 { a.scanned().distance(b.0, Metric::Ip) }
+            fn cosine_distance(a: Repeated<$type>, b: Repeated<$type>) -> f64 { a.scanned().distance(b.0, Metric::Cosine) }
+            fn l1_distance(a: Repeated<$type>, b: Repeated<$type>) -> f64 { a.scanned().distance(b.0, Metric::L1) }
 
             fn cmp(a: Repeated<$type>, b: Repeated<$type>) -> i32 { a.0.compare(b.0) as i32 }
             fn lt(a: Repeated<$type>, b: Repeated<$type>) -> bool { a.0.compare(b.0).is_lt() }
@@ -147,7 +132,6 @@ impl Distances for Bits<'_> {
         if self.len != other.len {
             raise!(ERRCODE_DATA_EXCEPTION, "different bit lengths {} and {}", self.len, other.len);
         }
-        prefetch_next_row(self.bytes, self.bytes.len());
         let kernel = if metric == Metric::Hamming { bits::hamming } else { bits::jaccard };
         kernel(self.bytes, other.bytes)
     }
@@ -156,8 +140,8 @@ impl Distances for Bits<'_> {
 sql_functions! {
     in bit:
 
-    fn hamming_distance(a: Repeated<Bits>, b: Repeated<Bits>) -> f64 { a.0.distance(b.0, Metric::Hamming) }
-    fn jaccard_distance(a: Repeated<Bits>, b: Repeated<Bits>) -> f64 { a.0.distance(b.0, Metric::Jaccard) }
+    fn hamming_distance(a: Repeated<Bits>, b: Repeated<Bits>) -> f64 { a.scanned().distance(b.0, Metric::Hamming) }
+    fn jaccard_distance(a: Repeated<Bits>, b: Repeated<Bits>) -> f64 { a.scanned().distance(b.0, Metric::Jaccard) }
 }
 
 impl Kind {

@@ -5,9 +5,29 @@ use super::datum::{Scratch, View, plain_payload};
 use crate::fmgr::{Argument, Call};
 use pgrx::pg_sys::{self, NodeTag};
 use std::ptr::null_mut;
+use vector_ann_kernels::prefetch_address;
 
 /// One of the first two arguments, of a function that leaves `fn_extra` alone.
-pub struct Repeated<V>(pub V);
+pub struct Repeated<'a, V>(pub V, &'a [u8]);
+
+impl<V> Repeated<'_, V> {
+    /// The value, where it may be one of a table's that are read in turn.
+    ///
+    /// A heap page fills downwards, so a scan's next value ends just before this one, where the CPU does not
+    /// look ahead. Asking for it early halves the time of a scan through a large table.
+    #[inline(always)]
+    pub fn scanned(self) -> V {
+        /// Smaller values share cache lines, and larger ones are stored out of line.
+        const SIZES: std::ops::Range<usize> = 128..2048;
+        let Repeated(value, payload) = self;
+        if SIZES.contains(&payload.len()) {
+            for line in 1..payload.len() / 64 + 3 {
+                prefetch_address(payload.as_ptr().wrapping_sub(64 * line));
+            }
+        }
+        value
+    }
+}
 
 /// The first two bytes of a pointer into a TOAST table.
 const ON_DISK: [u8; 2] = [1, pg_sys::vartag_external::VARTAG_ONDISK as u8];
@@ -20,11 +40,11 @@ struct Last {
     copy: *mut u8,
 }
 
-impl<'a, V: View<'a>> Argument<'a> for Repeated<V> {
+impl<'a, V: View<'a>> Argument<'a> for Repeated<'a, V> {
     #[inline(always)]
     unsafe fn read(call: Call, at: usize, scratch: &'a mut Scratch) -> Self {
         // SAFETY: the caller's promise; a varlena that begins with 1 has a second byte.
-        Repeated(V::of(unsafe {
+        let payload = unsafe {
             let datum = call.argument(at).value;
             let start = datum.cast_mut_ptr::<u8>();
             if *start & 3 == 0 {
@@ -37,7 +57,8 @@ impl<'a, V: View<'a>> Argument<'a> for Repeated<V> {
             } else {
                 scratch.payload(datum)
             }
-        }))
+        };
+        Repeated(V::of(payload), payload)
     }
 }
 
