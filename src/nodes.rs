@@ -107,6 +107,19 @@ pub unsafe fn binary_call(expression: *mut Node) -> Option<(pg_sys::Oid, [*mut N
     }
 }
 
+/// # Safety
+/// `arguments` are expressions of the types that `function` takes.
+pub unsafe fn call_of(function: pg_sys::Oid, arguments: impl IntoIterator<Item = *mut Node>) -> *mut Node {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let (none, form) = (pg_sys::InvalidOid, pg_sys::CoercionForm::COERCE_EXPLICIT_CALL);
+        let result = pg_sys::get_func_rettype(function);
+        let call = pg_sys::makeFuncExpr(function, result, list_of(arguments), none, none, form);
+        (*call).funcretset = pg_sys::get_func_retset(function);
+        call.cast()
+    }
+}
+
 /// A copy of `tree` with `new` in the place of each expression that equals `old`.
 ///
 /// # Safety

@@ -170,7 +170,7 @@ impl<'a> Select<'a> {
             }
             (self.format.layout, other.format.layout) = (Layout::Dense, Layout::Dense);
         }
-        if is_bit != matches!(metric, Metric::Hamming | Metric::Jaccard) {
+        if is_bit != metric.is_for_bits() {
             raise!(ERRCODE_DATATYPE_MISMATCH, "the metric does not apply to type {}", self.format.kind.name();
                 hint: "Use 'hamming' or 'jaccard' for bit, and 'l2', 'cosine', 'ip' or 'l1' for the other types.");
         }

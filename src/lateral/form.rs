@@ -2,7 +2,7 @@
 
 use super::spec::Expressions;
 use crate::index::Distance;
-use crate::nodes::{binary_call, contains, copy, downcast, items, list_of, rewritten, uncast};
+use crate::nodes::{binary_call, call_of, contains, copy, downcast, items, list_of, rewritten, uncast};
 use crate::planner::order::{Measure, Monotone, Threshold, first_sort_key};
 use crate::planner::shape::{self, Shape};
 use pgrx::pg_sys::{self, JoinType, Node, NodeTag, PlannerInfo, RelOptInfo, RestrictInfo};
@@ -172,16 +172,9 @@ impl Scope<'_> {
                 functions.reverse();
             }
             let hash = |function, value: *mut Node| {
-                let (none, call) = (pg_sys::InvalidOid, pg_sys::CoercionForm::COERCE_EXPLICIT_CALL);
-                pg_sys::makeFuncExpr(
-                    function,
-                    pg_sys::INT4OID,
-                    list_of([value]),
-                    none,
-                    operator.inputcollid,
-                    call,
-                )
-                .cast()
+                let call = call_of(function, [value]);
+                pg_sys::exprSetInputCollation(call, operator.inputcollid);
+                call
             };
             Some([hash(functions[0], own), hash(functions[1], self.on_outer(other)?)])
         }

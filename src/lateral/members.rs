@@ -3,8 +3,7 @@
 use super::batch::{Group, group_of};
 use crate::join::table::{Choice, Rows};
 use crate::scan::Bitmap;
-use crate::storage::FILTER_BYTES;
-use crate::storage::Row;
+use crate::storage::{FILTER_BYTES, Row};
 use pgrx::pg_sys::{self, ExprState};
 use std::collections::HashMap;
 use std::rc::Rc;

@@ -1,6 +1,6 @@
 //! Which queries may be approximate, and how many rows they need.
 
-use crate::nodes::{cells, downcast, items, list_of, new_node};
+use crate::nodes::{call_of, cells, downcast, items, list_of, new_node};
 use pgrx::pg_sys::{self, Node, PlannerInfo};
 
 /// Stands for "no LIMIT", and leaves room to add an OFFSET.
@@ -172,11 +172,8 @@ pub unsafe fn rows_needed(root: &mut PlannerInfo) -> *mut Node {
         }
         let mut rows = extreme(IS_LEAST, query.limitCount, ALL_ROWS);
         if !query.limitOffset.is_null() {
-            let parts =
-                list_of([rows, extreme(IS_LEAST, extreme(IS_GREATEST, query.limitOffset, 0), ALL_ROWS)]);
-            let (none, call) = (pg_sys::InvalidOid, pg_sys::CoercionForm::COERCE_EXPLICIT_CALL);
-            rows = pg_sys::makeFuncExpr(pg_sys::F_INT8PL.into(), pg_sys::INT8OID, parts, none, none, call)
-                .cast();
+            let skipped = extreme(IS_LEAST, extreme(IS_GREATEST, query.limitOffset, 0), ALL_ROWS);
+            rows = call_of(pg_sys::F_INT8PL.into(), [rows, skipped]);
         }
         pg_sys::eval_const_expressions(root, rows)
     }

@@ -169,6 +169,10 @@ impl Search {
 
     /// Measures every row that passes and has not been returned.
     fn search_exactly(&mut self, sources: &mut Sources) -> Result<()> {
+        if sources.opened.get().is_none() {
+            // An index that needs a REINDEX should not go unnoticed until the table has grown.
+            Index::check_format(&sources.relation.buffers())?;
+        }
         let Rows { heap, measurer } = &mut *sources.rows;
         self.earlier_work = self.ranker.take().map(|ranker| ranker.work()).unwrap_or_default();
         (self.ready, self.parts, self.bag) = (Vec::new(), Vec::new(), None);

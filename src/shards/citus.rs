@@ -4,9 +4,9 @@
 //! more condition. A join is the targets' SELECT with `vector_ann_shard_targets(key, vector, request)` as its
 //! only column, which the shard's planner turns into one call of `vector_ann_shard_join`.
 
-use super::{bytes, call_of, constant, own_function, portably, settings, sorts_by_distance, text_constant};
+use super::{bytes, constant, own_function, portably, settings, sorts_by_distance, text_constant};
 use crate::fmgr::exported_name;
-use crate::nodes::{contains, copy, downcast, items, list_of, new_node};
+use crate::nodes::{call_of, contains, copy, downcast, items, list_of, new_node};
 use crate::settings::DEFAULT_RECALL;
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, Datum, Node, Oid, Query, TargetEntry};

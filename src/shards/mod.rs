@@ -16,7 +16,7 @@ pub mod search;
 pub mod settings;
 
 use crate::fmgr::exported_name;
-use crate::nodes::{Tagged, binary_call, bytes, contains, downcast, items, list_of};
+use crate::nodes::{Tagged, binary_call, bytes, contains, downcast, items};
 use pgrx::PgMemoryContexts;
 use pgrx::pg_sys::{self, Node, Oid};
 use std::cell::RefCell;
@@ -50,19 +50,6 @@ fn qualified_name(function: Oid) -> Vec<u8> {
     unsafe {
         let schema = pg_sys::get_namespace_name(pg_sys::get_func_namespace(function));
         bytes(pg_sys::quote_qualified_identifier(schema, pg_sys::get_func_name(function))).to_vec()
-    }
-}
-
-/// # Safety
-/// `arguments` are expressions of the types that `function` takes.
-unsafe fn call_of(function: Oid, arguments: impl IntoIterator<Item = *mut Node>) -> *mut Node {
-    // SAFETY: the caller's promise.
-    unsafe {
-        let (none, form) = (Oid::INVALID, pg_sys::CoercionForm::COERCE_EXPLICIT_CALL);
-        let result = pg_sys::get_func_rettype(function);
-        let call = pg_sys::makeFuncExpr(function, result, list_of(arguments), none, none, form);
-        (*call).funcretset = pg_sys::get_func_retset(function);
-        call.cast()
     }
 }
 

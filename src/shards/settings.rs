@@ -1,8 +1,8 @@
 //! Takes the caller's settings to a shard, as a condition that is true, and that is tested once before the scan.
 
-use super::{call_of, constant, own_function, qualified_name};
+use super::{constant, own_function, qualified_name};
 use crate::fmgr::Call;
-use crate::nodes::{Changed, downcast, in_context, items, owned_by_context};
+use crate::nodes::{Changed, call_of, downcast, in_context, items, owned_by_context};
 use crate::settings::{
     FILTER_STRATEGY, FilterStrategy, HNSW_EF_SEARCH, IVFFLAT_PROBES, IVFPQ_PROBES, MAX_EF_SEARCH,
     TARGET_RECALL,

@@ -2,13 +2,13 @@
 
 use super::{Heap, tid_of};
 use crate::nodes::{cells, in_context};
+use crate::types::datum::toast_pointer;
 use pgrx::pg_sys::{self, Datum, Oid};
 use std::cmp::Ordering;
 use std::ptr::null_mut;
 use vector_ann_search::Tid;
 use zerocopy::IntoBytes;
 
-const ON_DISK: [u8; 2] = [1, pg_sys::vartag_external::VARTAG_ONDISK as u8];
 /// `TOAST_MAX_CHUNK_SIZE`, for pages of 8 kB.
 const CHUNK_BYTES: usize = 1996;
 /// Passing this many chunks in the index costs about as much as a look-up.
@@ -51,7 +51,7 @@ impl Detoaster {
     #[inline]
     pub unsafe fn fetch(&mut self, datum: Datum) -> Datum {
         // SAFETY: the caller's promise.
-        unsafe { pointer_in(datum).and_then(|pointer| self.assemble(pointer)).unwrap_or(datum) }
+        unsafe { toast_pointer(datum).and_then(|pointer| self.assemble(pointer)).unwrap_or(datum) }
     }
 
     /// The same value, in the current memory context if it was out of line. `None` if TOAST no longer has it.
@@ -61,7 +61,7 @@ impl Detoaster {
     pub unsafe fn copy(&mut self, datum: Datum) -> Option<Datum> {
         // SAFETY: the caller's promise.
         unsafe {
-            let Some(pointer) = pointer_in(datum) else { return Some(datum) };
+            let Some(pointer) = toast_pointer(datum) else { return Some(datum) };
             match self.assemble(pointer) {
                 Some(value) => Some(pg_sys::pg_detoast_datum_copy(value.cast_mut_ptr()).into()),
                 None => self.open.as_mut().is_none_or(|open| open.has(pointer)).then_some(datum),
@@ -117,18 +117,6 @@ impl Detoaster {
                 pg_sys::table_close(table, LOCK);
             }
         }
-    }
-}
-
-/// # Safety
-/// `datum` is a varlena.
-#[inline]
-unsafe fn pointer_in(datum: Datum) -> Option<pg_sys::varatt_external> {
-    let start = datum.cast_mut_ptr::<u8>();
-    // SAFETY: a varlena that begins with 1 has a second byte, and this one says that a pointer follows.
-    unsafe {
-        let is_pointer = *start == ON_DISK[0] && *start.add(1) == ON_DISK[1];
-        is_pointer.then(|| start.add(2).cast::<pg_sys::varatt_external>().read_unaligned())
     }
 }
 

@@ -90,6 +90,20 @@ pub(super) unsafe fn plain_payload<'a>(start: *mut u8) -> &'a [u8] {
     unsafe { slice::from_raw_parts(start.add(4), (start.cast::<u32>().read() >> 2) as usize - 4) }
 }
 
+/// Where the value lies, if that is in a TOAST table.
+///
+/// # Safety
+/// `datum` is a varlena.
+#[inline(always)]
+pub unsafe fn toast_pointer(datum: Datum) -> Option<pg_sys::varatt_external> {
+    let start = datum.cast_mut_ptr::<u8>();
+    // SAFETY: a varlena that begins with 1 has a second byte, and this one says that a pointer follows.
+    unsafe {
+        let is_pointer = *start == 1 && *start.add(1) == pg_sys::vartag_external::VARTAG_ONDISK as u8;
+        is_pointer.then(|| start.add(2).cast::<pg_sys::varatt_external>().read_unaligned())
+    }
+}
+
 /// A borrowed form of a stored value.
 pub trait View<'a>: Sized {
     /// `None` if the counts in the header disagree with the length.

@@ -9,7 +9,7 @@ use pgrx::pg_sys::Datum;
 use std::cmp::Ordering;
 use vector_ann_formats::Type;
 use vector_ann_kernels::sparse::Entries;
-use vector_ann_kernels::{bits, exact, halves, sparse};
+use vector_ann_kernels::{exact, halves, sparse};
 use vector_ann_search::codec::Metric;
 use zerocopy::IntoBytes;
 
@@ -132,8 +132,7 @@ impl Distances for Bits<'_> {
         if self.len != other.len {
             raise!(ERRCODE_DATA_EXCEPTION, "different bit lengths {} and {}", self.len, other.len);
         }
-        let kernel = if metric == Metric::Hamming { bits::hamming } else { bits::jaccard };
-        kernel(self.bytes, other.bytes)
+        metric.bit_distance(self.bytes, other.bytes)
     }
 }
 

@@ -1,7 +1,7 @@
 //! Fetches an out-of-line operand once when row after row has the same one, as in
 //! `ORDER BY embedding <-> (SELECT embedding FROM items WHERE id = 1)`.
 
-use super::datum::{Scratch, View, plain_payload};
+use super::datum::{Scratch, View, plain_payload, toast_pointer};
 use crate::fmgr::{Argument, Call};
 use pgrx::pg_sys::{self, NodeTag};
 use std::ptr::null_mut;
@@ -29,9 +29,6 @@ impl<V> Repeated<'_, V> {
     }
 }
 
-/// The first two bytes of a pointer into a TOAST table.
-const ON_DISK: [u8; 2] = [1, pg_sys::vartag_external::VARTAG_ONDISK as u8];
-
 struct Last {
     /// The value's table, identifier and sizes. A stored value never changes, and its identifier is
     /// not given out again before 2³² others.
@@ -43,14 +40,13 @@ struct Last {
 impl<'a, V: View<'a>> Argument<'a> for Repeated<'a, V> {
     #[inline(always)]
     unsafe fn read(call: Call, at: usize, scratch: &'a mut Scratch) -> Self {
-        // SAFETY: the caller's promise; a varlena that begins with 1 has a second byte.
+        // SAFETY: the caller's promise.
         let payload = unsafe {
             let datum = call.argument(at).value;
             let start = datum.cast_mut_ptr::<u8>();
             if *start & 3 == 0 {
                 plain_payload(start)
-            } else if *start == ON_DISK[0]
-                && *start.add(1) == ON_DISK[1]
+            } else if toast_pointer(datum).is_some()
                 && let Some(copy) = remembered(call, at, start)
             {
                 plain_payload(copy)

@@ -10,7 +10,8 @@ use crate::space::Space;
 use crate::{Error, Result, Tid, Value, sparse};
 use serde::{Deserialize, Serialize};
 use vector_ann_kernels::rotation::Rotation;
-use vector_ann_kernels::{LANES, exact};
+use vector_ann_kernels::sparse::Entries;
+use vector_ann_kernels::{LANES, bits, exact};
 
 const SEED: u64 = 2019;
 /// Past this squared length, products of codes could overflow.
@@ -42,6 +43,28 @@ impl Metric {
                 1.0 - both / (both + exact::l1(a, b)).max(1.0)
             }
         }
+    }
+
+    /// The same for packed bits, whose metrics are Hamming and Jaccard.
+    #[inline]
+    pub fn bit_distance(self, a: &[u8], b: &[u8]) -> f64 {
+        if self == Metric::Jaccard { bits::jaccard(a, b) } else { bits::hamming(a, b) }
+    }
+
+    /// The same for sparse vectors, which have the other metrics.
+    #[inline]
+    pub fn sparse_distance(self, a: Entries, b: Entries) -> f64 {
+        use vector_ann_kernels::sparse;
+        match self {
+            Metric::L2 => sparse::l2_squared(a, b).sqrt(),
+            Metric::Cosine => sparse::cosine_distance(a, b),
+            Metric::Ip => -sparse::dot(a, b),
+            Metric::L1 | Metric::Hamming | Metric::Jaccard => sparse::l1(a, b),
+        }
+    }
+
+    pub fn is_for_bits(self) -> bool {
+        matches!(self, Metric::Hamming | Metric::Jaccard)
     }
 }
 

@@ -2,7 +2,6 @@
 
 use crate::codec::Metric;
 use std::borrow::Cow;
-use vector_ann_kernels::{bits, sparse};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Value<'a> {
@@ -42,20 +41,11 @@ impl Value<'_> {
         match (self, other) {
             _ if self.dimensions() != other.dimensions() => None,
             (Value::Dense(a), Value::Dense(b)) => Some(metric.distance(a, b)),
-            (Value::Bits { bytes: a, .. }, Value::Bits { bytes: b, .. }) => match metric {
-                Metric::Hamming => Some(bits::hamming(a, b)),
-                Metric::Jaccard => Some(bits::jaccard(a, b)),
-                _ => None,
-            },
+            (Value::Bits { bytes: a, .. }, Value::Bits { bytes: b, .. }) => {
+                metric.is_for_bits().then(|| metric.bit_distance(a, b))
+            }
             (Value::Sparse { indices, values, .. }, Value::Sparse { indices: others, values: more, .. }) => {
-                let (a, b) = ((&indices[..], &values[..]), (&others[..], &more[..]));
-                match metric {
-                    Metric::L2 => Some(sparse::l2_squared(a, b).sqrt()),
-                    Metric::Cosine => Some(sparse::cosine_distance(a, b)),
-                    Metric::Ip => Some(-sparse::dot(a, b)),
-                    Metric::L1 => Some(sparse::l1(a, b)),
-                    Metric::Hamming | Metric::Jaccard => None,
-                }
+                (!metric.is_for_bits()).then(|| metric.sparse_distance((indices, values), (others, more)))
             }
             _ => None,
         }

@@ -82,6 +82,11 @@ impl Index {
         Ok(Index { codec: meta.frame.map(read_codec).transpose()?, meta, store })
     }
 
+    /// The part of opening that refuses another program's index, or another format.
+    pub fn check_format(store: &dyn Store) -> Result<()> {
+        Meta::read(store).map(drop)
+    }
+
     pub fn store(&self) -> &dyn Store {
         &*self.store
     }

@@ -3,7 +3,6 @@
 use crate::Value;
 use crate::codec::Metric;
 use vector_ann_kernels::sparse::Entries;
-use vector_ann_kernels::{bits, sparse};
 use zerocopy::IntoBytes;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -67,14 +66,10 @@ impl Layout {
     /// What the SQL operator returns. Hamming and Jaccard are for bits, and the other metrics are not.
     #[inline]
     pub(super) fn distance(self, metric: Metric, a: &[f32], b: &[f32]) -> f64 {
-        match (self, metric) {
-            (Layout::Dense, _) => metric.distance(a, b),
-            (Layout::Bits, Metric::Jaccard) => bits::jaccard(a[1..].as_bytes(), b[1..].as_bytes()),
-            (Layout::Bits, _) => bits::hamming(a[1..].as_bytes(), b[1..].as_bytes()),
-            (Layout::Sparse, Metric::L2) => sparse::l2_squared(entries(a), entries(b)).sqrt(),
-            (Layout::Sparse, Metric::Cosine) => sparse::cosine_distance(entries(a), entries(b)),
-            (Layout::Sparse, Metric::Ip) => -sparse::dot(entries(a), entries(b)),
-            (Layout::Sparse, _) => sparse::l1(entries(a), entries(b)),
+        match self {
+            Layout::Dense => metric.distance(a, b),
+            Layout::Bits => metric.bit_distance(a[1..].as_bytes(), b[1..].as_bytes()),
+            Layout::Sparse => metric.sparse_distance(entries(a), entries(b)),
         }
     }
 }

@@ -1,8 +1,13 @@
 //! The int8 matrix product, fused with the test that picks out near pairs.
 
+mod product;
+mod stored;
+
+pub use stored::{add_dots, unpack_row};
+
 use crate::lanes::{Lanes, Line};
-use crate::{LANES, int8, set_bits};
-use std::array::from_fn;
+use crate::{LANES, int8};
+use product::{Sink, scan};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -44,11 +49,6 @@ impl<'a> Probe<'a> {
 
 /// Takes a probe's position, a row's position and their score, and returns the probe's new limit.
 pub type Hit<'a> = &'a mut dyn FnMut(usize, usize, f32) -> f32;
-
-enum Sink<'a> {
-    Hits(Hit<'a>),
-    All { scores: &'a mut [[f32; LANES]], stride: usize },
-}
 
 impl Panel {
     /// `width` is a multiple of [`LANES`]. Room is made for `rows` rows.
@@ -147,184 +147,6 @@ dispatch! {
             let mut words: [u32; 64] = zerocopy::transmute!(L::transpose(pieces));
             words.iter_mut().for_each(|word| *word ^= 0x8080_8080);
             *lines = zerocopy::transmute!(words);
-        }
-    }
-}
-
-/// Reads row `at` back out of [`Panel::bytes`].
-pub fn unpack_row(bytes: &[u8], at: usize, code: &mut [i8]) {
-    let lines = &bytes.as_chunks::<64>().0[at / LANES * code.len() / 4..];
-    for (word, line) in code.as_chunks_mut::<4>().0.iter_mut().zip(lines) {
-        *word = line.as_chunks::<4>().0[at % LANES].map(|byte| (byte ^ 0x80) as i8);
-    }
-}
-
-dispatch! {
-    fn scan<L>(panel: &Panel, probes: &mut [Probe], sink: &mut Sink) {
-        let (groups, mut group) = (panel.scales.len(), 0);
-        while group < groups {
-            group += match (groups - group).min(L::TILE.1) {
-                4 if L::TILE.1 >= 4 => strip::<L, 4>(panel, group, probes, sink),
-                2.. if L::TILE.1 >= 2 => strip::<L, 2>(panel, group, probes, sink),
-                _ => strip::<L, 1>(panel, group, probes, sink),
-            };
-        }
-    }
-}
-
-/// Runs all the probes past `G` groups, which stay in the first-level cache meanwhile.
-#[inline(always)]
-fn strip<L: Lanes, const G: usize>(
-    panel: &Panel,
-    group: usize,
-    probes: &mut [Probe],
-    sink: &mut Sink,
-) -> usize {
-    let mut at = 0;
-    while at < probes.len() {
-        at += match (probes.len() - at).min(L::TILE.0) {
-            6 if L::TILE.0 >= 6 => tile::<L, 6, G>(panel, group, probes, at, sink),
-            4.. if L::TILE.0 >= 4 => tile::<L, 4, G>(panel, group, probes, at, sink),
-            2.. => tile::<L, 2, G>(panel, group, probes, at, sink),
-            _ => tile::<L, 1, G>(panel, group, probes, at, sink),
-        };
-    }
-    G
-}
-
-/// A loop over a tile's queries, unrolled by hand: as a loop it would move the sums through memory.
-macro_rules! for_each_query {
-    ($q:ident < $count:ident, $body:expr) => {
-        for_each_query!($q < $count, $body, 0 1 2 3 4 5)
-    };
-    ($q:ident < $count:ident, $body:expr, $($value:literal)*) => {
-        $(if $value < $count {
-            let $q = $value % $count;
-            $body;
-        })*
-    };
-}
-
-#[inline(always)]
-fn scores_of<L: Lanes>(
-    sums: L::Sums,
-    scale: f32,
-    scales: &[f32; LANES],
-    biases: &[f32; LANES],
-) -> [f32; LANES] {
-    let (dots, mut scores) = (L::totals(sums), [0.0; LANES]);
-    for lane in 0..LANES {
-        scores[lane] = biases[lane] - scale * (scales[lane] * dots[lane] as f32);
-    }
-    scores
-}
-
-#[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "plain counted loops unroll into registers")]
-fn tile<L: Lanes, const Q: usize, const G: usize>(
-    panel: &Panel,
-    group: usize,
-    probes: &mut [Probe],
-    first: usize,
-    sink: &mut Sink,
-) -> usize {
-    let depth = panel.lines_per_group;
-    // Knowing that the loop runs, the compiler keeps the sums in registers from the start.
-    assert!(depth > 0);
-    if group == 0 {
-        // The probes of a join lie all over memory.
-        probes.iter().skip(first + Q).take(Q).for_each(|next| crate::prefetch(next.code.as_bytes()));
-    }
-    let probes: &mut [Probe; Q] = probes[first..].first_chunk_mut().expect("the tile fits");
-    let lines = &panel.lines[group * depth..(group + G) * depth];
-    let mut sums = [[L::sums(0); G]; Q];
-    for q in 0..Q {
-        sums[q] = [L::sums(-L::LINE_OFFSET * probes[q].sum); G];
-    }
-    for step in 0..depth {
-        let mut rows = [L::rows(&[0; 64]); G];
-        for g in 0..G {
-            // SAFETY: `lines` holds G groups of `depth` lines.
-            rows[g] = L::rows(unsafe { &lines.get_unchecked(g * depth + step).0 });
-        }
-        for q in 0..Q {
-            // SAFETY: `Panel::run` checked that every probe has `depth` words.
-            let word = unsafe { *probes[q].code.get_unchecked(step) };
-            for g in 0..G {
-                sums[q][g] = L::add_products(sums[q][g], rows[g], word);
-            }
-        }
-    }
-
-    let (scales, biases) = (&panel.scales[group..group + G], &panel.biases[group..group + G]);
-    let mut scores = [[[0.0; LANES]; G]; Q];
-    let hit = match sink {
-        Sink::Hits(hit) => hit,
-        Sink::All { scores: all, stride } => {
-            let (all, stride) = (&mut all[first * *stride + group..], *stride);
-            assert!(all.len() >= (Q - 1) * stride + G);
-            for_each_query!(
-                q < Q,
-                for g in 0..G {
-                    let scores = scores_of::<L>(sums[q][g], probes[q].scale, &scales[g], &biases[g]);
-                    // SAFETY: the assertion covers the last of these places.
-                    unsafe { *all.get_unchecked_mut(q * stride + g) = scores };
-                }
-            );
-            return Q;
-        }
-    };
-    let mut masks = [0u16; Q];
-    for_each_query!(
-        q < Q,
-        for g in 0..G {
-            scores[q][g] = scores_of::<L>(sums[q][g], probes[q].scale, &scales[g], &biases[g]);
-            masks[q] |= L::at_most(&scores[q][g], probes[q].limit);
-        }
-    );
-    if masks.iter().fold(0, |any, mask| any | mask) != 0 {
-        for q in (0..Q).filter(|q| masks[*q] != 0) {
-            for (g, scores) in scores[q].iter().enumerate() {
-                for lane in set_bits(L::at_most(scores, probes[q].limit) as u32) {
-                    if scores[lane] <= probes[q].limit {
-                        probes[q].limit = hit(first + q, (group + g) * LANES + lane, scores[lane]);
-                    }
-                }
-            }
-        }
-    }
-    Q
-}
-
-dispatch! {
-    /// Adds to `dots` the products of one code with a piece of [`Panel::bytes`] that starts `offset`
-    /// bytes in, so that a panel can be read where it lies, page by page. Pieces are cut at multiples of 64.
-    pub fn add_dots<L>(code: &[i8], piece: &[u8], offset: usize, dots: &mut [[i32; LANES]]) {
-        let words: &[[i8; 4]] = code.as_chunks().0;
-        let (mut lines, mut step) = (piece.as_chunks::<64>().0, offset / 64 % words.len());
-        let whole = L::LINE_OFFSET * code.iter().fold(0i32, |sum, code| sum.wrapping_add(*code as i32));
-        for dots in &mut dots[offset / 64 / words.len()..] {
-            let Some(group) = lines.split_off(..lines.len().min(words.len() - step)).filter(|group| !group.is_empty())
-            else {
-                break;
-            };
-            // Four running sums hide the latency of the product.
-            let mut sums = [L::sums(if step == 0 { -whole } else { 0 }), L::sums(0), L::sums(0), L::sums(0)];
-            let (quads, rest) = group.as_chunks::<4>();
-            let (word_quads, word_rest) = words[step..step + group.len()].as_chunks::<4>();
-            for (quad, words) in quads.iter().zip(word_quads) {
-                for at in 0..4 {
-                    sums[at] = L::add_products(sums[at], L::rows(&quad[at]), words[at]);
-                }
-            }
-            for (line, word) in rest.iter().zip(word_rest) {
-                sums[0] = L::add_products(sums[0], L::rows(line), *word);
-            }
-            for sums in sums {
-                let totals = L::totals(sums);
-                *dots = from_fn(|lane| dots[lane].wrapping_add(totals[lane]));
-            }
-            step = 0;
         }
     }
 }
