@@ -2,9 +2,8 @@
 
 import numpy as np
 import pytest
-from asking import one
+from asking import one, wait_for
 from test_hnsw import OPERATORS, create, load, recall
-from test_replica import wait_for
 from workload import Load, amount
 
 from scripts.cluster import Cluster
@@ -82,7 +81,7 @@ def test_merges_under_readers_on_a_standby_and_through_a_crash(own_cluster):
             with Load([*jobs, (standby.connect, read)]) as running:
                 running.run_for(amount(1, 60), rounds=3)
             end = one(db, "SELECT pg_current_wal_flush_lsn()")
-            wait_for(copy, "pg_last_wal_replay_lsn() >= %s", end)
+            wait_for(lambda: one(copy, "SELECT pg_last_wal_replay_lsn() >= %s", end))
             assert_sound(copy)
         load(db, rows)
     own_cluster.restart("immediate")

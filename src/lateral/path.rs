@@ -18,6 +18,8 @@ pub unsafe fn offer(sides: &Sides) -> Option<()> {
     unsafe {
         let (root, inner) = (&mut *sides.root, &*sides.inner);
         let form = match inner.rtekind {
+            // With one outer row there is nothing to share.
+            _ if (*sides.outer).rows <= 1.0 => None,
             pg_sys::RTEKind::RTE_SUBQUERY => Form::nearest(sides),
             pg_sys::RTEKind::RTE_RELATION => Form::within(sides),
             _ => None,
@@ -37,8 +39,7 @@ pub unsafe fn offer(sides: &Sides) -> Option<()> {
             return None;
         }
 
-        // With one outer row there is nothing to share.
-        let is_usable = |path: &*mut Path| (**path).param_info.is_null() && (**path).rows > 1.0;
+        let is_usable = |path: &*mut Path| (**path).param_info.is_null();
         for outer in items::<Path>((*sides.outer).pathlist).filter(is_usable) {
             let order = pg_sys::build_join_pathkeys(root, sides.joined, sides.kind, (*outer).pathkeys);
             let first_batch = first_batch(root, order, (*sides.joined).rows / (*outer).rows);
