@@ -84,6 +84,11 @@ impl Trial {
     }
 
     pub fn new(codec: &Codec, sample: Rows) -> Trial {
+        Trial::to_depth(codec, sample, DEPTH)
+    }
+
+    /// Keeps only the `depth` nearest.
+    pub fn to_depth(codec: &Codec, sample: Rows, depth: usize) -> Trial {
         let origin = codec.origin();
         Trial {
             queries: sample
@@ -91,7 +96,7 @@ impl Trial {
                 .map(|row| Query::of_row(codec.space(), codec.metric, origin.as_deref(), row))
                 .collect(),
             everyone: (0..sample.len() as u32).collect(),
-            nearest: Shortlists::new(DEPTH, 0, sample.iter().map(|_| f32::INFINITY)),
+            nearest: Shortlists::new(depth, 0, sample.iter().map(|_| f32::INFINITY)),
             sample,
             space: codec.space(),
             is_product: codec.metric == Metric::Ip,

@@ -73,7 +73,16 @@ impl Guide for Examiner<'_> {
 }
 
 /// Compares some nodes with all. Pointers in the result are the nodes' numbers.
-fn prepare(graph: &Graph, codec: &Codec, nodes: u32, seed: u64, job: &Job) -> Result<(Trial, usize)> {
+///
+/// Each of `parts` makes a trial: of so many queries in each `DEEP_ONE_IN`, for the first so many `RANKS`.
+fn prepare<const N: usize>(
+    graph: &Graph,
+    codec: &Codec,
+    nodes: u32,
+    seed: u64,
+    parts: [(usize, usize); N],
+    job: &Job,
+) -> Result<([Trial; N], usize)> {
     let (count, mut seen) = (Trial::size(codec, job).min(nodes as usize / 8), 0);
     let mut sample: Vec<(u64, NodeId)> = Vec::new();
     let least = (u64::MAX / nodes as u64).saturating_mul(2 * count as u64);
@@ -88,7 +97,13 @@ fn prepare(graph: &Graph, codec: &Codec, nodes: u32, seed: u64, job: &Job) -> Re
     for (_, id) in sample.into_iter().take(count) {
         graph.read(id, |node| rows.extend(&pointing_at(id, node.record())))?;
     }
-    let trial = Trial::new(codec, rows);
+    let mut taken = 0;
+    let trials = parts.map(|(share, ranks)| {
+        let [start, end] = [taken, taken + share].map(|shares| rows.len() * shares / DEEP_ONE_IN);
+        taken += share;
+        let rows = Rows::from_records(rows.stride(), rows.records(start..end).to_vec());
+        Trial::to_depth(codec, rows, RANKS[ranks - 1] as usize)
+    });
     let (blocks, capacity) = (graph.blocks(), Targets::capacity(codec.width()));
     let read = |submit: &mut dyn FnMut(Rows)| {
         let mut rows = Rows::new(codec.width());
@@ -104,8 +119,8 @@ fn prepare(graph: &Graph, codec: &Codec, nodes: u32, seed: u64, job: &Job) -> Re
         }
         Ok(())
     };
-    job.feed(read, |rows| trial.compare_rows(&rows))?;
-    Ok((trial, seen))
+    job.feed(read, |rows| trials.iter().try_for_each(|trial| trial.compare_rows(&rows)))?;
+    Ok((trials, seen))
 }
 
 pub fn calibrate(graph: &Graph, codec: &Codec, job: &Job) -> Result<()> {
@@ -116,14 +131,21 @@ pub fn calibrate(graph: &Graph, codec: &Codec, job: &Job) -> Result<()> {
         let ruler = Ruler::new(codec);
         if ruler.is_by_product() {
             // Other queries than those that measure the recall, whose answers would be found too easily.
-            link_peaks(graph, &ruler, &root, &prepare(graph, codec, root.nodes, 4, job)?.0, job)?;
+            let ([trial], _) = prepare(graph, codec, root.nodes, 4, [(DEEP_ONE_IN, SHALLOW_RANKS)], job)?;
+            link_peaks(graph, &ruler, &root, &trial, job)?;
         }
-        let trial;
-        (trial, nodes) = prepare(graph, codec, root.nodes, 3, job)?;
+        let parts = [(1, RANKS.len()), (DEEP_ONE_IN - 1, SHALLOW_RANKS)];
+        let trials;
+        (trials, nodes) = prepare(graph, codec, root.nodes, 3, parts, job)?;
         let most_steps = most_steps(root.nodes as usize);
-        for (at, query) in trial.queries.iter().enumerate() {
-            let truth = trial.nearest(at);
-            let ranks = &RANKS[..if at % DEEP_ONE_IN == 0 { RANKS.len() } else { SHALLOW_RANKS }];
+        let queries = trials.iter().zip(parts).flat_map(|(trial, (_, ranks))| {
+            trial
+                .queries
+                .iter()
+                .enumerate()
+                .map(move |(at, query)| (query, trial.nearest(at), &RANKS[..ranks]))
+        });
+        for (query, truth, ranks) in queries {
             let attempt = |rank: &f32| {
                 let wanted = truth.len().min(*rank as usize);
                 Attempt { horizon: Horizon::new(*rank as usize), paid: 0.0, wanted, tolls: Vec::new() }

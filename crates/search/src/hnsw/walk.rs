@@ -2,8 +2,8 @@
 //!
 //! Reading a node gives its own score, and each edge's code an estimate for that neighbour. A neighbour waits
 //! in the frontier once for each estimate. The step to the layer below waits there too, so a walk goes down
-//! when nothing better is in sight, and can come back up. Plain links have no codes, so a glance at each neighbour's
-//! record gives its score. It waits in the frontier once, and few are then read whole.
+//! when nothing better is in sight, and can come back up. Plain links have no codes, so a glance at each
+//! neighbour's record gives its score. It waits in the frontier once, and few are then read whole.
 
 use super::graph::{Graph, Root};
 use super::node::{NO_NODE, Node, NodeId, state};

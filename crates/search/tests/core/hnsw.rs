@@ -306,12 +306,15 @@ fn a_graph_of_products_is_as_good_after_inserts_and_deletes_as_a_built_one() {
         table
     };
     let mut table = grow(&rows);
-    // In steps small enough to be repaired one node at a time.
-    for some in rows.chunks(200) {
-        let oldest: Vec<_> = table.rows.keys().take(200).copied().collect();
+    let replace = |table: &mut Table, some: &[Vec<f32>]| {
+        let oldest: Vec<_> = table.rows.keys().take(some.len()).copied().collect();
         table.vacuum(|row| oldest.contains(&row));
         table.insert(some.to_vec());
-    }
+    };
+    // In steps small enough to be repaired one node at a time, and then in one that is not.
+    rows[..1500].chunks(75).for_each(|some| replace(&mut table, some));
+    assert_as_good(&table);
+    replace(&mut table, &rows[1500..]);
     assert_as_good(&table);
     rows.sort_by_cached_key(|row| (-Metric::Ip.distance(row, row)).to_bits());
     grow(&rows);
