@@ -4,6 +4,7 @@ mod bitmap;
 mod checker;
 mod explain;
 mod node;
+mod rerank;
 mod rows;
 mod search;
 mod sorter;

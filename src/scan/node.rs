@@ -1,5 +1,6 @@
 //! The executor's callbacks for the search.
 
+use super::rerank::Original;
 use super::rows::Rows;
 use super::search::{Search, Sources};
 use super::{Expressions, Spec, explain};
@@ -33,6 +34,7 @@ pub(super) struct State {
     /// Read again for each search: a function called meanwhile may have given the index its first row.
     index: OnceCell<Index>,
     pub rows: Rows,
+    original: Option<Original>,
     bitmap: *mut pg_sys::PlanState,
     /// The query vector, the rows needed and the threshold, and where their values live during a search.
     arguments: [*mut ExprState; 3],
@@ -66,6 +68,7 @@ unsafe fn begin(node: *mut CustomScanState, executor: *mut pg_sys::EState, flags
             arguments: arguments.map(|argument| pg_sys::ExecInitExpr(argument.cast(), &mut scan.ps)),
             arguments_context: pg_sys::CreateExprContext(executor),
             rows: Rows::new(scan, expressions, &spec),
+            original: Original::find(&plan.scan.plan, expressions.column),
             bitmap: begin_child(node, flags),
             search: None,
             totals: explain::Totals::default(),
@@ -168,7 +171,11 @@ unsafe fn next(node: *mut CustomScanState) -> *mut TupleTableSlot {
             return row;
         }
         pg_sys::MemoryContextReset((*(*scan).ps.ps_ExprContext).ecxt_per_tuple_memory);
-        pg_sys::ExecProject(projection)
+        let (output, state) = (pg_sys::ExecProject(projection), Node::<State>::state(node));
+        if let Some((original, search)) = state.original.zip(state.search.as_ref()) {
+            original.fetch(&mut *output, search.request.k, &mut state.rows.measurer.detoaster);
+        }
+        output
     }
 }
 

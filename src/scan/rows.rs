@@ -20,7 +20,7 @@ pub struct Measurer {
     column: *mut ExprState,
     kind: Kind,
     metric: Metric,
-    detoaster: Detoaster,
+    pub detoaster: Detoaster,
     /// The query vector, in memory.
     pub query: Option<Datum>,
     pub checked: usize,

@@ -52,7 +52,7 @@ impl<'a> Sources<'a> {
 }
 
 pub struct Search {
-    request: Request,
+    pub request: Request,
     vector: Option<Value<'static>>,
     forced: FilterStrategy,
     pub strategy: Strategy,
