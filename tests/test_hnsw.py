@@ -234,3 +234,21 @@ def test_plain_links_give_the_same_answers_while_buffers_are_reused(own_cluster)
     own_cluster.settings["shared_buffers"] = "1MB"
     own_cluster.restart()
     assert answers() == all_cached
+
+
+def test_a_shortlist_gives_the_stored_vectors_for_reranking(db):
+    stored = np.random.default_rng(18).normal(size=(1500, 600)).astype(np.float32)
+    db.execute("CREATE TABLE t (id int GENERATED ALWAYS AS IDENTITY (MINVALUE 0), v vector(600))")
+    db.cursor().executemany("INSERT INTO t (v) VALUES (%s::real[])", [[v.tolist()] for v in stored])
+    db.execute("CREATE INDEX ON t USING hnsw ((binary_quantize(v)::bit(600)) bit_hamming_ops)")
+    db.execute("INSERT INTO t (v) VALUES (NULL); ANALYZE t")
+    order = "binary_quantize(v)::bit(600) <~> binary_quantize(%(query)s::real[]::vector)"
+    query = {"query": stored[0].tolist()}
+    shortlist = f"SELECT id, v FROM t ORDER BY {order} NULLS FIRST LIMIT 50"
+    search = f"SELECT id, v::real[] FROM ({shortlist}) s ORDER BY v <-> %(query)s::real[]::vector"
+    assert "Vector Search" in str(db.execute(f"EXPLAIN {search}", query).fetchall())
+    *found, last = db.execute(search, query).fetchall()
+    ids = [id for id, _ in found]
+    assert (ids[0], len(ids), last) == (0, 49, (1500, None))
+    assert np.array_equal(np.array([v for _, v in found], np.float32), stored[ids])
+    assert np.all(np.diff(np.linalg.norm(stored[ids] - stored[0], axis=1)) > 0)

@@ -25,7 +25,8 @@ impl Original {
             }
             let is_original = |output: *mut pg_sys::TargetEntry| {
                 let column = (*output).expr;
-                downcast::<pg_sys::Var>(column).is_some_and(|column| column.varattno > 0 && pg_sys::get_typlen(column.vartype) == -1)
+                downcast::<pg_sys::Var>(column)
+                    .is_some_and(|column| column.varattno > 0 && pg_sys::get_typlen(column.vartype) == -1)
                     && contains(indexed, &|node| pg_sys::equal(node.cast(), column.cast()))
             };
             items(plan.targetlist).position(is_original).map(Original)

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 pub mod calibration;
+mod clusters;
 pub mod codec;
 mod error;
 pub mod hnsw;

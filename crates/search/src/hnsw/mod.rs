@@ -1,6 +1,6 @@
 //! A layered graph whose nodes carry codes of their edges. See `README.md` here.
 
-pub(crate) mod build;
+mod build;
 mod calibration;
 mod check;
 mod copies;
@@ -13,7 +13,6 @@ mod prune;
 mod ruler;
 mod search;
 mod sets;
-mod sketch;
 mod vacuum;
 mod walk;
 

@@ -1,12 +1,12 @@
 //! The nodes that a row's edges are chosen from, found by a walk.
 
-use super::build::lists::hash;
 use super::graph::Graph;
 use super::node::{Edge, Link, Node, NodeId, state};
 use super::prune::Pruner;
 use super::ruler::Ruler;
 use super::search::Horizon;
 use super::walk::{Guide, Walk};
+use crate::clusters::lists::hash;
 use crate::query::Scored;
 use crate::rows::{Row, Rows};
 use crate::{Result, Tid};

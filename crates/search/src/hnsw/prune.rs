@@ -4,7 +4,7 @@
 //! Those that nothing crowds are the *essential* edges, as in the HNSW paper. Coded edges then fill the places left.
 
 use super::node::{Layout, Link, Node};
-use super::sketch;
+use crate::clusters::sketch;
 use crate::rows::Row;
 use crate::space::Space;
 use vector_ann_kernels::LANES;

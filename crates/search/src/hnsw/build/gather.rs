@@ -1,7 +1,6 @@
 //! Runs tasks that need the records of their nodes' candidates, wherever in the layer those lie.
 
 use super::Layer;
-use super::threads::in_order;
 use crate::Result;
 use crate::hnsw::node::Link;
 use crate::hnsw::sets::Bitmap;
@@ -104,7 +103,7 @@ impl Layer<'_> {
                 batch.push(task);
             }
             let gathered = self.gather(wanted, count)?;
-            in_order(self.job, batch, |task| work(task, &gathered), &mut finish)?;
+            self.job.in_order(batch, |task| work(task, &gathered), &mut finish)?;
         }
         Ok(())
     }

@@ -1,16 +1,15 @@
 //! Turns each node's nearest into edges, both ways.
 
 use super::Layer;
-use super::centres::Router;
 use super::gather::{Gathered, Task};
-use super::threads::map;
 use crate::Result;
+use crate::clusters::centres::Router;
+use crate::clusters::sketch;
 use crate::error::filled;
 use crate::hnsw::LAYER_RATIO;
 use crate::hnsw::node::{Edge, Layout, Link, NodeId};
 use crate::hnsw::prune::Pruner;
 use crate::hnsw::ruler::Ruler;
-use crate::hnsw::sketch;
 use crate::job::Phase;
 use crate::query::Scored;
 use crate::rows::{HEAD_BYTES, Row};
@@ -101,7 +100,7 @@ impl<'a> Layer<'a> {
         for chunk in ranges(count, self.chunk_rows()) {
             job.host.progress(Phase::Linking, chunk.start, count);
             let records = self.lists.rows.read(chunk.clone())?;
-            let tasks = map(job, self.nearest(chunk, &records, &router)?, |party| {
+            let tasks = job.map(self.nearest(chunk, &records, &router)?, |party| {
                 Ok(party.into_tasks(layout.space, step))
             })?;
             let ruler = &self.ruler;

@@ -1,6 +1,6 @@
 //! Builds the graph in bulk, a layer at a time, within the job's memory.
 //!
-//! 1. `lists` sorts the rows into small lists of similar ones, around `centres`. That gives each its number
+//! 1. `clusters::lists` sorts the rows into small lists of similar ones. That gives each its number
 //!    and its slot.
 //! 2. `nearest` compares each row with those of its nearest lists.
 //! 3. `link` prunes those candidates, adds the edges back, and prunes again.
@@ -8,13 +8,9 @@
 //! Each node also picks a parent among its nearest that has a lower hash than its own, so parents form a
 //! forest. Its roots are spread evenly, with one at least in every tight cluster. They make the next layer.
 
-mod batch;
-mod centres;
 mod gather;
 mod link;
-pub(crate) mod lists;
 mod nearest;
-mod threads;
 
 use super::copies::add_rows;
 use super::graph::{Graph, Root};
@@ -22,6 +18,7 @@ use super::node::{Edge, Link, NodeId, pointing_at};
 use super::ruler::Ruler;
 use super::sets::Bitmap;
 use super::{DEFAULT_EF_CONSTRUCTION, DEFAULT_M, LAYER_RATIO, calibration};
+use crate::clusters::lists::{COPY_BYTES, Lists, parse_copy};
 use crate::codec::Codec;
 use crate::index::Options;
 use crate::job::Job;
@@ -30,7 +27,6 @@ use crate::store::{BODY_BYTES, Store};
 use crate::{Result, Tid};
 use gather::{Gathered, Task};
 use link::edges_of;
-use lists::{COPY_BYTES, Lists, parse_copy};
 use zerocopy::FromZeros;
 
 /// One layer in the making. Its nodes are known by their positions in `lists.rows`.

@@ -1,14 +1,13 @@
 //! Finds each row's nearest among the rows of its nearest lists.
 
 use super::Layer;
-use super::batch::{Batch, Seekers};
-use super::centres::Router;
 use super::gather::Task;
-use super::lists::Lists;
-use super::threads::map;
 use crate::Result;
+use crate::clusters::batch::{Batch, Seekers};
+use crate::clusters::centres::Router;
+use crate::clusters::lists::Lists;
+use crate::clusters::sketch;
 use crate::hnsw::node::Link;
-use crate::hnsw::sketch;
 use crate::kmeans::{group_range, sort_by_group};
 use crate::rows::Row;
 use crate::space::Space;
@@ -55,7 +54,7 @@ impl Layer<'_> {
             let rows = chunk.start + rows.start..chunk.start + rows.end;
             (rows.start, records, homes(lists, rows))
         });
-        let mut parties = map(job, parts.collect(), |(first, records, homes)| {
+        let mut parties = job.map(parts, |(first, records, homes)| {
             // One more, since a row finds itself.
             let seekers = Seekers::new(records.chunks_exact(stride).map(Row::parse), candidates + 1);
             Ok(Party { first, wishes: wishes(&seekers.rows, &homes, router, probes)?, seekers })
@@ -75,7 +74,7 @@ impl Layer<'_> {
                 bytes += rows.len().next_multiple_of(16) * stride;
                 loaded.push((list, rows.start, lists.rows.read(rows)?));
             }
-            let mut batches = map(job, loaded, |(list, first, records)| {
+            let mut batches = job.map(loaded, |(list, first, records)| {
                 Ok((
                     list,
                     first,
@@ -83,7 +82,7 @@ impl Layer<'_> {
                 ))
             })?;
             batches.sort_unstable_by_key(|batch| batch.0);
-            map(job, parties.iter_mut().collect(), |party| {
+            job.map(&mut parties, |party| {
                 for (list, chosen) in &party.wishes {
                     if let Ok(at) = batches.binary_search_by_key(list, |batch| batch.0) {
                         party.seekers.meet(&batches[at].2, batches[at].1, chosen);

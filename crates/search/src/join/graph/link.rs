@@ -60,8 +60,8 @@ pub fn link(
 mod tests {
     use super::*;
     use crate::Tid;
+    use crate::clusters::lists::Lists;
     use crate::codec::Metric;
-    use crate::hnsw::build::lists::Lists;
     use crate::join::Settings;
     use crate::join::graph::encode;
     use crate::join::scratch::Kept;

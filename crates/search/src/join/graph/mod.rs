@@ -14,9 +14,9 @@ mod verify;
 
 use super::scratch::{Kept, Piece};
 use super::{Key, Queries, Report, Settings, Source};
+use crate::clusters::lists::Lists;
 use crate::codec::{Codec, Metric, Uncoded};
 use crate::error::{push, ran_to_end};
-use crate::hnsw::build::lists::Lists;
 use crate::index::{Found, MAX_DIMENSIONS};
 use crate::job::Job;
 use crate::rows::Rows;

@@ -3,7 +3,7 @@
 use super::block::Block;
 use super::neighbours::Neighbours;
 use crate::Result;
-use crate::hnsw::build::lists::Lists;
+use crate::clusters::lists::Lists;
 use crate::ivfpq::route::{Route, Router};
 use crate::job::Job;
 use crate::join::Report;

@@ -1,6 +1,6 @@
 //! Compares many rows with many others, and keeps the nearest for each.
 
-use crate::hnsw::sketch;
+use super::sketch;
 use crate::rows::{Row, Rows, score_each};
 use crate::space::Space;
 use vector_ann_kernels::LANES;

@@ -1,5 +1,7 @@
 //! What a long job may use: threads, memory and temporary files.
 
+mod in_order;
+
 use crate::Result;
 use rayon::ThreadPool;
 use std::cell::RefCell;
@@ -123,18 +125,5 @@ impl Job<'_> {
             Ok(())
         };
         self.feed(produce, work)
-    }
-
-    pub fn map<T: Send, R: Send>(
-        &self,
-        items: impl IntoIterator<Item = T, IntoIter: ExactSizeIterator>,
-        work: impl Fn(T) -> Result<R> + Sync,
-    ) -> Result<Vec<R>> {
-        let items = items.into_iter();
-        let mut results = Vec::new();
-        results.try_reserve_exact(items.len())?;
-        results.resize_with(items.len(), || None);
-        self.for_each(items.zip(&mut results), |(item, result)| work(item).map(|done| *result = Some(done)))?;
-        Ok(results.into_iter().flatten().collect())
     }
 }

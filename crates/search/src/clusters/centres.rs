@@ -4,7 +4,6 @@
 //! *regions*. A row looks only among those that are near its *guide*: the middle of its region or of its list.
 
 use super::batch::Batch;
-use super::threads::map;
 use crate::codec::Codec;
 use crate::error::filled;
 use crate::job::Job;
@@ -82,7 +81,7 @@ impl<'a> Router<'a> {
         let party =
             |(at, near)| members[group_range(&ends, at)].chunks(step).map(move |members| (members, near));
         let parties: Vec<(&[u32], &Option<Vec<u32>>)> = near.iter().enumerate().flat_map(party).collect();
-        let found = map(job, parties, |(members, near)| {
+        let found = job.map(parties, |(members, near)| {
             let mut nearest = vec![0; members.len()];
             self.route(near.as_deref(), members.iter().map(row), 1, |at, centre| nearest[at] = centre);
             Ok(nearest)
@@ -111,7 +110,7 @@ impl Centres {
         let regions = tour(space, &train(&sample, count.isqrt(), job)?, job)?;
         let homes = Router::new(space, &regions).assign(None, sample.bytes(), job)?;
         let (members, ends) = sort_by_group(&homes, regions.len())?;
-        let parts = map(job, (0..regions.len()).collect(), |region| {
+        let parts = job.map(0..regions.len(), |region| {
             let (members, mut part) = (&members[group_range(&ends, region)], Rows::new(codec.width()));
             let share = (members.len() * count).div_ceil(sample.len()).min(IMBALANCE * regions.len());
             for at in members.iter().take(2 * share * SAMPLE_PER_CENTRE).map(|at| *at as usize) {
