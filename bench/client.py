@@ -15,11 +15,18 @@ from scripts.cluster import Connection
 T = TypeVar("T")
 # A round of a few milliseconds depends on which cores the client and the server happen to have.
 STEADY_SECONDS = 0.4
+TID_TYPE = 27
 
 
 def wire(vector: Array) -> bytes:
     """A vector in PostgreSQL's binary format."""
     return struct.pack(">hh", len(vector), 0) + vector.astype(">f4").tobytes()
+
+
+def tid_array(places: Sequence[str]) -> bytes:
+    """Row pointers such as `(0,1)`, as an array in PostgreSQL's binary format."""
+    rows = (struct.pack(">iIH", 6, *map(int, place.strip("()").split(","))) for place in places)
+    return struct.pack(">5i", 1, 0, TID_TYPE, len(places), 1) + b"".join(rows)
 
 
 def load(db: Connection, table: str, vectors: Array) -> None:
@@ -45,13 +52,23 @@ def timed(run: Callable[[], T], rounds: int = 1) -> tuple[float, T]:
 
 
 def run_prepared(
-    db: Connection, statement: str, vectors: Array | Sequence[bytes], rounds: int = 2
+    db: Connection,
+    statement: str,
+    vectors: Array | Sequence[bytes],
+    *others: Sequence[bytes],
+    rounds: int = 2,
 ) -> tuple[float, list[list[int]]]:
-    """Runs the statement with each vector as $1, straight on libpq: runs a second, and the ids."""
+    """Runs the statement on libpq, with each vector as $1 and any `others` after it.
+
+    Returns the runs a second, and the ids.
+    """
     pq, name = db.pgconn, uuid.uuid4().hex.encode()
-    parameters = [[vector if isinstance(vector, bytes) else wire(vector)] for vector in vectors]
+    firsts = [vector if isinstance(vector, bytes) else wire(vector) for vector in vectors]
+    parameters, binary = list(zip(firsts, *others, strict=True)), [1] * (1 + len(others))
     prepared = pq.prepare(name, statement.encode())
-    seconds, results = timed(lambda: [pq.exec_prepared(name, p, [1]) for p in parameters], rounds)
+    seconds, results = timed(
+        lambda: [pq.exec_prepared(name, p, binary) for p in parameters], rounds
+    )
     for result in (prepared, *results):
         if result.error_message:
             raise RuntimeError(f"{statement}\n{result.error_message.decode()}")

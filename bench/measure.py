@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from bench.client import load, run_prepared, timed, value
+from bench.client import load, run_prepared, tid_array, timed, value
 from bench.curves import Point, recall, speed_at, sweep
 from bench.datasets import TAGS, Dataset
 from bench.engines import Engine
@@ -73,6 +73,8 @@ class Trial:
             yield Figure(
                 "recall, nothing set", recall(found, self.data.exact(CHECKED_QUERIES, SEARCH_K))
             )
+        else:
+            yield Figure("fetches/s with no search", self._ceiling(), rate=True)
         curve = self._search_curve(CHECKED_QUERIES, 0.99)
         for target in (0.95, 0.99):
             yield Figure(f"searches/s, recall {target}", speed_at(curve, target), True, curve)
@@ -116,6 +118,17 @@ class Trial:
                 point = self._join_point(self._lateral_join, tags, queries)
                 curve = sweep(self.engine.steps, point, JOIN_RECALL)
                 yield join_figure(self.data, tags, speed_at(curve, JOIN_RECALL))
+
+    def _ceiling(self) -> float:
+        """Fetches and sorts each query's right rows, given their places in the table."""
+        places: dict[int, str] = dict(self.db.execute("SELECT id, ctid::text FROM items"))
+        truth = self.data.exact(CHECKED_QUERIES, SEARCH_K)
+        rows = [tid_array([places[row] for row in nearest]) for nearest in truth]
+        order = f"ORDER BY (v {self.data.operator} $1::vector) + 0 LIMIT {SEARCH_K}"
+        fetch = f"SELECT id FROM items WHERE ctid = ANY($2::tid[]) {order}"
+        with self.db.transaction():
+            self.db.execute("SET LOCAL plan_cache_mode = force_generic_plan")
+            return run_prepared(self.db, fetch, self.data.queries[:CHECKED_QUERIES], rows)[0]
 
     def _help_with_filter(self, filtered: bool) -> None:
         if self.engine.filter_knob:

@@ -22,7 +22,7 @@ def measure(db: Connection, data: Dataset, name: str, table: str, is_slow: bool 
     # A volatile LIMIT or filter leaves the work to postgres_fdw. A search's shards still sort.
     limit = "10 + (0 * random())::int" if is_slow else "10"
     search = f"SELECT id FROM {table} ORDER BY v {data.operator} $1 LIMIT {limit}"
-    speed, found = run_prepared(db, search, data.queries[:count], rounds)
+    speed, found = run_prepared(db, search, data.queries[:count], rounds=rounds)
     targets = f"SELECT id, v FROM {table}{' WHERE random() < 2' if is_slow else ''}"
     call = f"knn_join('SELECT id, v FROM queries', '{targets}', 5, '{data.metric}')"
     seconds, _ = timed(lambda: value(db, f"SELECT count(*) FROM {call}"), rounds)

@@ -30,6 +30,14 @@ pub fn item_pointer(tid: Tid) -> ItemPointerData {
     pointer
 }
 
+#[derive(Clone, Copy)]
+enum Pointer {
+    /// From an index, so to the first of a row's versions on the page.
+    Indexed,
+    /// To a version that has been loaded before.
+    Loaded,
+}
+
 pub struct Heap {
     pub(super) table: pg_sys::Relation,
     pub(super) pins: Pins,
@@ -78,13 +86,51 @@ impl Heap {
 
     /// Loads the visible version of the row that an index points at, if there is one.
     pub fn fetch(&self, tid: Tid) -> bool {
-        self.find_on_page(&[tid], &mut [HeapTupleData::default()]) != 0
+        self.find_on_page(&[tid], Pointer::Indexed, &mut [HeapTupleData::default()]) != 0
+    }
+
+    /// Loads the very version that was in the slot when [`Heap::loaded`] returned `tid`.
+    pub fn fetch_again(&self, tid: Tid) -> bool {
+        self.find_on_page(&[tid], Pointer::Loaded, &mut [HeapTupleData::default()]) != 0
+    }
+
+    /// Fills `row`, and returns whether it is visible.
+    ///
+    /// # Safety
+    /// `buffer` holds the row's page and is locked. The call is inside a guard.
+    #[inline]
+    unsafe fn find(
+        &self,
+        tid: Tid,
+        pointer: Pointer,
+        buffer: pg_sys::Buffer,
+        row: &mut HeapTupleData,
+    ) -> bool {
+        let (table, snapshot) = (self.table, self.snapshot);
+        // SAFETY: the caller's promise, and that made to `new`.
+        unsafe {
+            match pointer {
+                Pointer::Indexed => {
+                    let (mut place, search) = (item_pointer(tid), unguarded::heap_hot_search_buffer);
+                    let is_visible = search(&mut place, table, buffer, snapshot, row, null_mut(), true);
+                    row.t_self = place;
+                    is_visible
+                }
+                Pointer::Loaded => {
+                    HeapPage::new(pg_sys::BufferGetPage(buffer)).version(tid).is_some_and(|version| {
+                        version.fill(row);
+                        row.t_tableOid = (*table).rd_id;
+                        unguarded::HeapTupleSatisfiesVisibility(row, snapshot, buffer)
+                    })
+                }
+            }
+        }
     }
 
     /// Fills `rows` with the visible versions of `tids`, which are on one page, under one lock. It returns a bit
     /// for each that has one, and loads the first, so that the slot's pin keeps them all where they are.
     #[inline]
-    fn find_on_page(&self, tids: &[Tid], rows: &mut [HeapTupleData]) -> u32 {
+    fn find_on_page(&self, tids: &[Tid], pointer: Pointer, rows: &mut [HeapTupleData]) -> u32 {
         if !tids.iter().any(|tid| tid.is_valid()) {
             return 0;
         }
@@ -98,11 +144,7 @@ impl Heap {
                 let mut visible = 0u32;
                 unguarded::LockBuffer(buffer, pg_sys::BUFFER_LOCK_SHARE as i32);
                 for (at, (tid, row)) in tids.iter().zip(&mut *rows).enumerate() {
-                    let (mut pointer, table, snapshot) = (item_pointer(*tid), self.table, self.snapshot);
-                    let search = unguarded::heap_hot_search_buffer;
-                    let is_visible = tid.is_valid()
-                        && search(&mut pointer, table, buffer, snapshot, row, null_mut(), true);
-                    row.t_self = pointer;
+                    let is_visible = tid.is_valid() && self.find(*tid, pointer, buffer, row);
                     visible |= u32::from(is_visible) << at;
                 }
                 unguarded::LockBuffer(buffer, pg_sys::BUFFER_LOCK_UNLOCK as i32);
@@ -145,19 +187,6 @@ impl Heap {
         slot.buffer == buffer && slot.base.tuple == &raw mut slot.base.tupdata
     }
 
-    /// Loads the very version that was in the slot when [`Heap::loaded`] returned `tid`.
-    pub fn fetch_again(&self, tid: Tid) -> bool {
-        // SAFETY: the promise made to `new`.
-        unsafe {
-            pg_sys::table_tuple_fetch_row_version(
-                self.table,
-                &mut item_pointer(tid),
-                self.snapshot,
-                self.slot,
-            )
-        }
-    }
-
     #[inline]
     pub fn loaded(&self) -> Tid {
         // SAFETY: the promise made to `new`.
@@ -182,7 +211,7 @@ impl Heap {
             for tid in ahead(&mut rows_asked, ROWS_AHEAD) {
                 self.foresee_rows(tid.page(), tid.place()..=tid.place(), usize::MAX);
             }
-            let visible = self.find_on_page(run, &mut rows[..run.len()]);
+            let visible = self.find_on_page(run, Pointer::Indexed, &mut rows[..run.len()]);
             // SAFETY: the promise made to `new`.
             let buffer = unsafe { (*self.heap_slot()).buffer };
             for at in set_bits(visible) {

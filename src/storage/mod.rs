@@ -1,6 +1,7 @@
 //! What the algorithms need from PostgreSQL: index pages, table rows, threads and temporary files.
 
 mod buffers;
+mod chunk_index;
 mod heap;
 mod heap_page;
 mod heap_scan;

@@ -1,32 +1,28 @@
 //! Fetches many values from TOAST, opening its table and index once and not once a value.
 
-use super::{Heap, tid_of};
+use super::chunk_index::ChunkIndex;
+use super::{Heap, count_scan, unguarded};
 use crate::nodes::{cells, in_context};
 use crate::types::datum::toast_pointer;
 use pgrx::pg_sys::{self, Datum, Oid};
-use std::cmp::Ordering;
 use std::ptr::null_mut;
 use vector_ann_search::Tid;
 use zerocopy::IntoBytes;
 
 /// `TOAST_MAX_CHUNK_SIZE`, for pages of 8 kB.
 const CHUNK_BYTES: usize = 1996;
-/// Passing this many chunks in the index costs about as much as a look-up.
-const NEAR_CHUNKS: usize = 40;
 const LOCK: pg_sys::LOCKMODE = pg_sys::AccessShareLock as pg_sys::LOCKMODE;
 
 struct Open {
     table: pg_sys::Relation,
     index: pg_sys::Relation,
-    scan: pg_sys::IndexScanDesc,
+    entries: ChunkIndex,
     heap: Heap,
-    /// The value last found, and whether the scan goes on past it.
-    last: (u32, bool),
 }
 
 pub struct Detoaster {
     context: pg_sys::MemoryContext,
-    /// The TOAST table last met, and its scan if it is a heap.
+    /// The TOAST table last met, which is open if it is a heap.
     table: Oid,
     open: Option<Open>,
     /// The last value, with its length word.
@@ -64,7 +60,7 @@ impl Detoaster {
             let Some(pointer) = toast_pointer(datum) else { return Some(datum) };
             match self.assemble(pointer) {
                 Some(value) => Some(pg_sys::pg_detoast_datum_copy(value.cast_mut_ptr()).into()),
-                None => self.open.as_mut().is_none_or(|open| open.has(pointer)).then_some(datum),
+                None => self.open.as_ref().is_none_or(|open| open.has(pointer)).then_some(datum),
             }
         }
     }
@@ -72,7 +68,7 @@ impl Detoaster {
     unsafe fn assemble(&mut self, pointer: pg_sys::varatt_external) -> Option<Datum> {
         let len = stored_bytes(pointer) + 4;
         let is_compressed = len < pointer.va_rawsize as usize;
-        // SAFETY: the scan is open on the pointer's table, whose third column is never null or toasted.
+        // SAFETY: the pointer's table is open, and its three columns are never null or toasted.
         unsafe {
             let _context = in_context(self.context);
             if self.table != pointer.va_toastrelid {
@@ -84,14 +80,16 @@ impl Detoaster {
             self.value.resize(len.div_ceil(4), 0);
             self.value[0] = (len as u32) << 2 | if is_compressed { 2 } else { 0 };
             // All the chunks' places come first, so that their pages load together.
-            open.find(pointer.va_valueid, (len - 4).div_ceil(CHUNK_BYTES), &mut self.chunks)?;
+            let identifier = pointer.va_valueid.to_u32();
+            open.entries.find(identifier, (len - 4).div_ceil(CHUNK_BYTES), &mut self.chunks)?;
             let heap = &open.heap;
             let (mut rest, mut number) = (self.value.as_mut_bytes().get_mut(4..len)?, 0);
             let mut copy = || {
-                pg_sys::slot_getsomeattrs_int(heap.slot, 3);
-                let [_, sequence, chunk] = *(*heap.slot).tts_values.cast::<[Datum; 3]>();
+                unguarded::slot_getsomeattrs_int(heap.slot, 3);
+                let [owner, sequence, chunk] = *(*heap.slot).tts_values.cast::<[Datum; 3]>();
                 let chunk = chunk.cast_mut_ptr::<u8>();
-                let is_next = sequence.value() as u32 == number && *chunk & 3 == 0;
+                let is_next = [owner, sequence].map(|each| each.value() as u32) == [identifier, number]
+                    && *chunk & 3 == 0;
                 let chunk_len =
                     (is_next.then(|| chunk.cast::<u32>().read_unaligned())? >> 2).checked_sub(4)? as usize;
                 rest.split_off_mut(..chunk_len)?
@@ -106,13 +104,11 @@ impl Detoaster {
 
     pub fn close(&mut self) {
         self.table = Oid::INVALID;
-        if let Some(Open { table, index, scan, heap, .. }) = self.open.take() {
+        if let Some(Open { table, index, heap, .. }) = self.open.take() {
             // SAFETY: `Open::new` opened them all.
             unsafe {
                 pg_sys::ExecDropSingleTupleTableSlot(heap.slot);
-                let snapshot = (*scan).xs_snapshot;
-                pg_sys::index_endscan(scan);
-                pg_sys::pfree(snapshot.cast());
+                pg_sys::pfree(heap.snapshot.cast());
                 pg_sys::index_close(index, LOCK);
                 pg_sys::table_close(table, LOCK);
             }
@@ -125,60 +121,25 @@ fn stored_bytes(pointer: pg_sys::varatt_external) -> usize {
 }
 
 impl Open {
-    /// Whether all of a value's chunks are there. Unlike `find`, it sees past entries of an earlier value.
-    unsafe fn has(&mut self, pointer: pg_sys::varatt_external) -> bool {
-        self.last = Default::default();
-        // SAFETY: the scan is open, and the slot is its table's.
+    /// Whether all of a value's chunks are there, by PostgreSQL's own scan, which sees past an earlier value's entries.
+    unsafe fn has(&self, pointer: pg_sys::varatt_external) -> bool {
+        let (mut key, equal) = (pg_sys::ScanKeyData::default(), pg_sys::BTEqualStrategyNumber as u16);
+        // SAFETY: the table and its index are open, and the slot is the table's.
         unsafe {
-            self.seek(pg_sys::BTEqualStrategyNumber, pg_sys::F_OIDEQ, pointer.va_valueid);
-            let next = || {
-                pg_sys::index_getnext_slot(
-                    self.scan,
-                    pg_sys::ScanDirection::ForwardScanDirection,
-                    self.heap.slot,
-                )
+            #[cfg(feature = "pg18")]
+            let scan = pg_sys::index_beginscan(self.table, self.index, self.heap.snapshot, null_mut(), 1, 0);
+            #[cfg(not(feature = "pg18"))]
+            let scan = pg_sys::index_beginscan(self.table, self.index, self.heap.snapshot, 1, 0);
+            pg_sys::ScanKeyInit(&mut key, 1, equal, pg_sys::F_OIDEQ.into(), pointer.va_valueid.into());
+            pg_sys::index_rescan(scan, &mut key, 1, null_mut(), 0);
+            let next = |_| {
+                pg_sys::index_getnext_slot(scan, pg_sys::ScanDirection::ForwardScanDirection, self.heap.slot)
             };
-            (0..stored_bytes(pointer).div_ceil(CHUNK_BYTES)).all(|_| next())
+            let is_whole = (0..stored_bytes(pointer).div_ceil(CHUNK_BYTES)).all(next);
+            pg_sys::ExecClearTuple(self.heap.slot);
+            pg_sys::index_endscan(scan);
+            is_whole
         }
-    }
-
-    unsafe fn seek(&self, strategy: u32, test: u32, value: Oid) {
-        let mut key = pg_sys::ScanKeyData::default();
-        // SAFETY: the scan is open, and copies the key.
-        unsafe {
-            pg_sys::ScanKeyInit(&mut key, 1, strategy as u16, test.into(), value.into());
-            pg_sys::index_rescan(self.scan, &mut key, 1, null_mut(), 0);
-        }
-    }
-
-    /// Rows that are read in the table's order have their values in the index's order. Then going on to
-    /// the next value is quicker than looking it up.
-    unsafe fn find(&mut self, value: Oid, count: usize, chunks: &mut Vec<Tid>) -> Option<()> {
-        let (last, goes_on) = std::mem::take(&mut self.last);
-        let is_near =
-            (1..=NEAR_CHUNKS / count.max(1)).contains(&(value.to_u32().wrapping_sub(last) as usize));
-        chunks.clear();
-        // SAFETY: the scan is open and returns index rows, which have no nulls and start with the value's number.
-        unsafe {
-            if !(is_near && goes_on) {
-                let (strategy, test) = match is_near {
-                    true => (pg_sys::BTGreaterEqualStrategyNumber, pg_sys::F_OIDGE),
-                    false => (pg_sys::BTEqualStrategyNumber, pg_sys::F_OIDEQ),
-                };
-                self.seek(strategy, test, value);
-            }
-            while chunks.len() < count {
-                let chunk = pg_sys::index_getnext_tid(self.scan, pg_sys::ScanDirection::ForwardScanDirection)
-                    .as_ref()?;
-                match (*self.scan).xs_itup.add(1).cast::<u32>().read_unaligned().cmp(&value.to_u32()) {
-                    Ordering::Less => {}
-                    Ordering::Equal => chunks.push(tid_of(*chunk)),
-                    Ordering::Greater => return None,
-                }
-            }
-        }
-        self.last = (value.to_u32(), is_near);
-        Some(())
     }
 
     unsafe fn new(table: Oid) -> Option<Open> {
@@ -195,18 +156,9 @@ impl Open {
             let index = pg_sys::index_open(index.oid_value, LOCK);
             let snapshot = pg_sys::palloc0(size_of::<pg_sys::SnapshotData>()).cast::<pg_sys::SnapshotData>();
             (*snapshot).snapshot_type = pg_sys::SnapshotType::SNAPSHOT_TOAST;
-            #[cfg(feature = "pg18")]
-            let scan = pg_sys::index_beginscan(table, index, snapshot, null_mut(), 1, 0);
-            #[cfg(not(feature = "pg18"))]
-            let scan = pg_sys::index_beginscan(table, index, snapshot, 1, 0);
-            (*scan).xs_want_itup = true;
-            Some(Open {
-                table,
-                index,
-                scan,
-                heap: Heap::new(table, snapshot, pg_sys::table_slot_create(table, null_mut())),
-                last: (0, false),
-            })
+            count_scan(index);
+            let heap = Heap::new(table, snapshot, pg_sys::table_slot_create(table, null_mut()));
+            Some(Open { table, index, entries: ChunkIndex::new(index), heap })
         }
     }
 }
