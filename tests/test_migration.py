@@ -343,10 +343,11 @@ def test_expressions_index_wide_vectors(db, method, key, operator_class, operato
 
 
 def test_probes_raise_the_recall_of_ivfflat_on_bits(db):
+    """In a smaller table the least effort misses nothing."""
     db.execute(
         """SELECT setseed(0);
         CREATE TABLE codes AS SELECT (random() * 2 ^ 52)::bigint::bit(52) AS v
-            FROM generate_series(1, 4000);
+            FROM generate_series(1, 16000);
         CREATE INDEX ON codes USING ivfflat (v bit_hamming_ops) WITH (lists = 50)"""
     )
 
