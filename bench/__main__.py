@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from bench.client import value
 from bench.datasets import Dataset, open_dataset, set_argument
@@ -10,6 +10,7 @@ from bench.engines import OURS, PEERS, engine
 from bench.measure import Trial
 from bench.report import Figure, number, table
 from bench.sources import SOURCES
+from bench.turns import side_by_side
 from scripts.cluster import Cluster, connect
 from scripts.installation import Installation
 
@@ -34,36 +35,33 @@ def arguments() -> argparse.Namespace:
     add("--indexes", nargs="+", choices=OURS, default=OURS)
     add("--peer", action="append", type=peer_argument, default=[], metavar="NAME=DSN",
         help=f"a database that has this peer, one of {', '.join(PEERS)}; "
-        f"the schema {SCHEMA} is made there and dropped")  # fmt: skip
+        f"the schema {SCHEMA}_NAME is made there and dropped")  # fmt: skip
     add("--no-pgvector", action="store_true", help="leave out the installation's pgvector")
     add("--plot", action="store_true", help="redraw each set's searches in docs/plots")
     add("--threads", type=int, default=2, help="for builds, joins and Faiss (default 2)")
     return parser.parse_args()
 
 
-def measure(name: str, dsn: str, data: Dataset, options: argparse.Namespace) -> Iterator[Figure]:
+def measure(
+    name: str, dsn: str, data: Dataset, options: argparse.Namespace
+) -> Iterator[Figure | None]:
+    schema = f'"{SCHEMA}_{name}"'
     with connect(dsn) as db:
-        db.execute(f"CREATE SCHEMA {SCHEMA}")
+        db.execute(f"CREATE SCHEMA {schema}")
         try:
             path = value(db, "SHOW search_path")
-            db.execute(f"SET search_path = {SCHEMA}, {path}; SET maintenance_work_mem = '4GB'")
+            db.execute(f"SET search_path = {schema}, {path}; SET maintenance_work_mem = '4GB'")
             for workers in ("max_parallel_maintenance_workers", "max_parallel_workers_per_gather"):
                 db.execute(f"SET {workers} = {options.threads - 1}")
             trial = Trial(db, data, engine(name, data, options.threads), name in OURS)
             yield from trial.run(options.parts)
         finally:
-            db.execute(f"DROP SCHEMA {SCHEMA} CASCADE")
-
-
-def followed(name: str, figures: Iterable[Figure]) -> Iterator[Figure]:
-    for figure in figures:
-        print(f"  {name}: {figure.name}: {number(figure.value)}", file=sys.stderr)
-        yield figure
+            db.execute(f"DROP SCHEMA {schema} CASCADE")
 
 
 def compare(data: Dataset, options: argparse.Namespace) -> str:
     # PostgreSQL keeps a scanned table only if it takes under a quarter of the buffers.
-    everything_cached = f"{512 + 6 * data.base.nbytes // 2**20}MB"
+    everything_cached = f"{512 + 8 * data.base.nbytes // 2**20}MB"
     with Cluster({"shared_buffers": everything_cached, "max_wal_size": "16GB"}) as cluster:
         ours = cluster.create_database("ours", "vector_ann")
         dsns = dict.fromkeys(options.indexes, ours) | dict(options.peer)
@@ -74,7 +72,10 @@ def compare(data: Dataset, options: argparse.Namespace) -> str:
             from bench.faiss_join import faiss_join
 
             runs["Faiss"] = faiss_join(data, options.threads)
-        results = {name: list(followed(name, run)) for name, run in runs.items()}
+        results: dict[str, list[Figure]] = {name: [] for name in runs}
+        for name, figure in side_by_side(runs):
+            print(f"  {name}: {figure.name}: {number(figure.value)}", file=sys.stderr)
+            results[name].append(figure)
         versions = "; ".join(describe(dsn) for dsn in dict.fromkeys(dsns.values()))
         with connect(ours) as db:
             simd = value(db, "SELECT vector_ann_simd()")

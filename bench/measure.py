@@ -1,6 +1,6 @@
 """The measurements of one engine on one set, over a connection."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from bench.client import load, run_prepared, tid_array, timed, value
@@ -8,6 +8,8 @@ from bench.curves import Point, recall, speed_at, sweep
 from bench.datasets import TAGS, Dataset
 from bench.engines import Engine
 from bench.report import Figure
+from bench.sources import Array
+from bench.turns import Turns, medians
 from scripts.cluster import Connection
 
 ALL = range(TAGS)
@@ -33,6 +35,25 @@ def where(tags: range) -> str:
     return "" if tags == ALL else f"WHERE tag < {tags.stop}"
 
 
+@dataclass(frozen=True)
+class Searches:
+    """A statement for each of some queries, under some settings."""
+
+    db: Connection
+    statement: str
+    parameters: tuple[Array, *tuple[Sequence[bytes], ...]]
+    settings: Mapping[str, object]
+
+    def run(self) -> tuple[float, list[list[int]]]:
+        self.db.execute("".join(f"SET {name} = {to};" for name, to in self.settings.items()))
+        result = run_prepared(self.db, self.statement, *self.parameters, rounds=1)
+        self.db.execute("".join(f"RESET {name};" for name in self.settings))
+        return result
+
+    def speed(self) -> float:
+        return self.run()[0]
+
+
 @dataclass
 class Trial:
     db: Connection
@@ -40,7 +61,7 @@ class Trial:
     engine: Engine
     ours: bool
 
-    def run(self, parts: Sequence[str]) -> Iterator[Figure]:
+    def run(self, parts: Sequence[str]) -> Iterator[Figure | None]:
         self.db.execute(self.engine.setup)
         yield from self.build()
         if "search" in parts:
@@ -63,29 +84,26 @@ class Trial:
         self.db.execute("CHECKPOINT")
         return [Figure("build, s", seconds), Figure("index size, MB", size / 2**20)]
 
-    def search(self) -> Iterator[Figure]:
+    def search(self) -> Iterator[Figure | None]:
+        plain = self._searches(CHECKED_QUERIES, "", {}) if self.ours else self._no_search()
+        found = plain.run()[1]
+        curve, [speed] = yield from self._search_curve(CHECKED_QUERIES, 0.99, others=[plain])
         if self.ours:
-            search = (
-                f"SELECT id FROM items ORDER BY v {self.data.operator} $1::vector LIMIT {SEARCH_K}"
-            )
-            speed, found = run_prepared(self.db, search, self.data.queries[:CHECKED_QUERIES])
+            truth = self.data.exact(CHECKED_QUERIES, SEARCH_K)
             yield Figure("searches/s, nothing set", speed, rate=True)
-            yield Figure(
-                "recall, nothing set", recall(found, self.data.exact(CHECKED_QUERIES, SEARCH_K))
-            )
+            yield Figure("recall, nothing set", recall(found, truth))
         else:
-            yield Figure("fetches/s with no search", self._ceiling(), rate=True)
-        curve = self._search_curve(CHECKED_QUERIES, 0.99)
+            yield Figure("fetches/s with no search", speed, rate=True)
         for target in (0.95, 0.99):
             yield Figure(f"searches/s, recall {target}", speed_at(curve, target), True, curve)
 
-    def filters(self) -> Iterator[Figure]:
+    def filters(self) -> Iterator[Figure | None]:
         for percent in (1, 10):
             tags = range(TAGS * percent // 100)
-            speed = speed_at(self._search_curve(FILTER_QUERIES, 0.95, tags, where(tags)), 0.95)
-            yield Figure(f"searches/s, {percent}% pass a filter", speed, rate=True)
+            curve, _ = yield from self._search_curve(FILTER_QUERIES, 0.95, tags, where(tags))
+            yield Figure(f"searches/s, {percent}% pass a filter", speed_at(curve, 0.95), rate=True)
 
-    def writes(self) -> Iterator[Figure]:
+    def writes(self) -> Iterator[Figure | None]:
         self.db.execute("SET synchronous_commit = off")
         self.db.execute("CHECKPOINT")
         start = value(self.db, "SELECT pg_current_wal_insert_lsn()")
@@ -99,7 +117,7 @@ class Trial:
         yield Figure(
             "VACUUM of half the rows, s", timed(lambda: self.db.execute("VACUUM items"))[0]
         )
-        curve = self._search_curve(FILTER_QUERIES, 0.95, range(TAGS // 2, TAGS))
+        curve, _ = yield from self._search_curve(FILTER_QUERIES, 0.95, range(TAGS // 2, TAGS))
         yield Figure("searches/s after VACUUM", speed_at(curve, 0.95), rate=True)
 
     def join(self) -> Iterator[Figure]:
@@ -119,16 +137,20 @@ class Trial:
                 curve = sweep(self.engine.steps, point, JOIN_RECALL)
                 yield join_figure(self.data, tags, speed_at(curve, JOIN_RECALL))
 
-    def _ceiling(self) -> float:
+    def _no_search(self) -> Searches:
         """Fetches and sorts each query's right rows, given their places in the table."""
         places: dict[int, str] = dict(self.db.execute("SELECT id, ctid::text FROM items"))
         truth = self.data.exact(CHECKED_QUERIES, SEARCH_K)
         rows = [tid_array([places[row] for row in nearest]) for nearest in truth]
         order = f"ORDER BY (v {self.data.operator} $1::vector) + 0 LIMIT {SEARCH_K}"
         fetch = f"SELECT id FROM items WHERE ctid = ANY($2::tid[]) {order}"
-        with self.db.transaction():
-            self.db.execute("SET LOCAL plan_cache_mode = force_generic_plan")
-            return run_prepared(self.db, fetch, self.data.queries[:CHECKED_QUERIES], rows)[0]
+        parameters = (self.data.queries[:CHECKED_QUERIES], rows)
+        return Searches(self.db, fetch, parameters, {"plan_cache_mode": "force_generic_plan"})
+
+    def _searches(self, queries: int, condition: str, settings: Mapping[str, object]) -> Searches:
+        order = f"ORDER BY v {self.data.operator} $1::vector LIMIT {SEARCH_K}"
+        search = f"SELECT id FROM items {condition} {order}"
+        return Searches(self.db, search, (self.data.queries[:queries],), settings)
 
     def _help_with_filter(self, filtered: bool) -> None:
         if self.engine.filter_knob:
@@ -136,22 +158,27 @@ class Trial:
             self.db.execute(f"SET {self.engine.filter_knob} = {setting}")
 
     def _search_curve(
-        self, queries: int, until: float, tags: range = ALL, condition: str = ""
-    ) -> list[Point]:
-        query = f"SELECT id FROM items {condition} ORDER BY v {self.data.operator} $1::vector"
-        truth = self.data.exact(queries, SEARCH_K, tags)
+        self,
+        queries: int,
+        until: float,
+        tags: range = ALL,
+        condition: str = "",
+        others: Sequence[Searches] = (),
+    ) -> Turns[tuple[list[Point], list[float]]]:
+        """Also gives the speeds of `others`, which are timed in the same turns."""
+        truth, tried = self.data.exact(queries, SEARCH_K, tags), []
 
         def point(step: float) -> Point:
-            self.db.execute(f"SET {self.engine.knob} = {step}")
-            vectors = self.data.queries[:queries]
-            speed, found = run_prepared(self.db, f"{query} LIMIT {SEARCH_K}", vectors)
+            settings = {self.engine.knob: step, "enable_seqscan": "off"}
+            tried.append(self._searches(queries, condition, settings))
+            speed, found = tried[-1].run()
             return Point(recall(found, truth), speed)
 
         self._help_with_filter(bool(condition))
-        self.db.execute("SET enable_seqscan = off")
-        curve = sweep(self.engine.steps, point, until)
-        self.db.execute(f"RESET enable_seqscan; RESET {self.engine.knob}")
-        return curve
+        first = sweep(self.engine.steps, point, until)
+        speeds = yield from medians([searches.speed for searches in (*tried, *others)])
+        curve = [Point(p.recall, speed) for p, speed in zip(first, speeds, strict=False)]
+        return curve, speeds[len(curve) :]
 
     def _knn_join(self, tags: range, wanted_recall: float) -> str:
         return (

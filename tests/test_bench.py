@@ -6,6 +6,7 @@ import pytest
 from bench.curves import Point, recall, speed_at
 from bench.datasets import Dataset
 from bench.report import Figure, table
+from bench.turns import TURNS, medians, side_by_side
 
 
 def test_recall_counts_true_neighbours_in_any_order():
@@ -36,3 +37,19 @@ def test_ratios_are_against_the_best_peer():
     assert "2 (4.00x)" in seconds
     assert "300 (0.50x)" in speed
     assert "not reached" in speed
+
+
+def test_engines_share_the_machines_drift():
+    clock = iter(range(100))
+
+    def run():
+        yield "built"
+        yield (yield from medians([lambda: next(clock)]))
+
+    middle = 2 * (TURNS // 2)
+    assert list(side_by_side({"a": run(), "b": run()})) == [
+        ("a", "built"),
+        ("b", "built"),
+        ("a", [middle]),
+        ("b", [middle + 1]),
+    ]
