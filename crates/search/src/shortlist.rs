@@ -1,10 +1,11 @@
 //! For each of many queries, the rows that may be among its nearest. Threads fill them side by side.
 
+use crate::job::lock;
 use crate::query::Scored;
 use crate::{Result, Tid};
 use std::collections::BinaryHeap;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use vector_ann_kernels::{prefetch_address, prefetch_span};
 
 #[derive(Clone, Copy)]
@@ -69,7 +70,7 @@ impl Shortlists {
 
     #[inline]
     fn lock(&self, query: usize) -> MutexGuard<'_, Shortlist> {
-        self.lists[query].lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.lists[query])
     }
 
     /// Starts loading what [`Shortlists::offer_all`] will touch first.

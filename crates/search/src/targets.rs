@@ -69,35 +69,62 @@ impl<'a> Targets<'a> {
         outcome
     }
 
-    /// Shows `visit` the rows that may be among a query's nearest `depth`, given its `products` with them all.
+    /// Shows `visit` the rows that may be among the nearest `depth` of each of the `chosen` queries, and within its limit.
+    ///
+    /// Taken one by one, many near rows would each push out the last, so a query first gets a ceiling from all its scores.
     #[inline]
-    fn nearest(
+    pub fn nearest(
         &self,
-        query: &Query,
-        products: &[[f32; GROUP]],
-        (depth, limit): (usize, f32),
-        caution: Caution,
-        mut visit: impl FnMut(Entry) -> Result<()>,
+        queries: &[Query],
+        chosen: &[u32],
+        (depth, caution): (usize, Caution),
+        limit: impl Fn(usize) -> f32,
+        mut visit: impl FnMut(usize, Entry) -> Result<()>,
     ) -> Result<()> {
-        let reach = self.widen(query, limit, caution);
-        let Some(ceiling) = ceiling(products, depth, reach) else { return Ok(()) };
-        let most = query.gauge.bounds(ceiling + query.gauge.own_term(), self.worst, caution).1;
-        let (reach, mut group) = (reach.min(self.widen(query, most, caution)), 0);
-        while let Some((skipped, within)) = first_within(&products[group..], reach) {
-            group += skipped;
-            for place in set_bits(within) {
-                visit(self.entry(query, group * GROUP + place, products[group][place], caution))?;
+        let query = |at: &u32| &queries[*at as usize];
+        chosen.iter().take(SCORED_TOGETHER).for_each(|at| query(at).prefetch_code());
+        let limits: Vec<f32> = chosen.iter().map(|at| limit(*at as usize)).collect();
+        let (mut near, mut outcome) = (Vec::new(), Ok(()));
+        let probes = chosen.iter().map(|at| query(at).probe(f32::NAN));
+        score_each(&self.panel, probes, &mut Vec::new(), |probe, products| {
+            chosen.get(probe + SCORED_TOGETHER).into_iter().for_each(|at| query(at).prefetch_code());
+            let (at, query) = (chosen[probe] as usize, query(&chosen[probe]));
+            let (groups, reach) = (products.as_chunks().0, self.widen(query, limits[probe], caution));
+            let ceiling = if depth <= LANES {
+                ceiling(groups, depth, reach)
+            } else {
+                near.clear();
+                near.extend(within(groups, reach).map(|row| products[row]));
+                Some(if near.len() > depth {
+                    *near.select_nth_unstable_by(depth - 1, f32::total_cmp).1
+                } else {
+                    f32::INFINITY
+                })
+            };
+            if let (Some(ceiling), Ok(())) = (ceiling, &outcome) {
+                let most = query.gauge.bounds(ceiling + query.gauge.own_term(), self.worst, caution).1;
+                outcome = within(groups, reach.min(self.widen(query, most, caution)))
+                    .try_for_each(|row| visit(at, self.entry(query, row, products[row], caution)));
             }
-            group += 1;
-        }
-        Ok(())
+        });
+        outcome
     }
 }
 
+/// The places of the scores that are no more than `reach`.
+#[inline]
+fn within(groups: &[[f32; GROUP]], reach: f32) -> impl Iterator<Item = usize> {
+    let mut next = 0;
+    let found = std::iter::from_fn(move || {
+        let (skipped, places) = first_within(&groups[next..], reach)?;
+        let group = next + skipped;
+        next = group + 1;
+        Some(set_bits(places).map(move |place| group * GROUP + place))
+    });
+    found.flatten()
+}
+
 /// Offers `rows`, as those of `list`, to the shortlists of the `chosen` queries.
-///
-/// Taken one by one, many rows of a near list would each push out the last, so a query first gets a ceiling from
-/// all its scores. The lists that came between have pushed the queries out of the cache, so they are asked for early.
 pub fn offer(
     (list, rows): (u32, &Rows),
     queries: &[Query],
@@ -106,28 +133,16 @@ pub fn offer(
     shortlists: &Shortlists,
 ) -> Result<()> {
     let Some(is_product) = queries.first().map(|query| query.gauge.is_product()) else { return Ok(()) };
-    let early = || chosen.iter().take(OFFERS_TOGETHER).map(|at| &queries[*at as usize]);
-    early().for_each(|query| prefetch_span(std::ptr::from_ref(query).cast(), size_of::<Query>()));
-    let targets = Targets::new(rows, is_product);
-    if shortlists.depth() > LANES {
-        let offer = |at, _, entry| shortlists.offer(at, Entry { list, ..entry });
-        return targets.compare(queries, chosen, caution, |at| shortlists.limit(at), offer);
-    }
-    early().take(SCORED_TOGETHER).for_each(|query| query.prefetch_code());
-    let limits: Vec<f32> = chosen.iter().map(|at| shortlists.limit(*at as usize)).collect();
-    let (mut offers, mut outcome) = (Vec::with_capacity(OFFERS_TOGETHER), Ok(()));
-    let probes = chosen.iter().map(|at| queries[*at as usize].probe(f32::NAN));
-    score_each(&targets.panel, probes, &mut Vec::new(), |probe, products| {
-        chosen.get(probe + SCORED_TOGETHER).into_iter().for_each(|at| queries[*at as usize].prefetch_code());
-        let (at, cut) = (chosen[probe] as usize, (shortlists.depth(), limits[probe]));
-        let add = |entry| {
-            shortlists.foresee(at);
-            offers.push((at, Entry { list, ..entry }));
-            if offers.len() < OFFERS_TOGETHER { Ok(()) } else { shortlists.offer_all(&mut offers) }
-        };
-        if outcome.is_ok() {
-            outcome = targets.nearest(&queries[at], products.as_chunks().0, cut, caution, add);
-        }
-    });
-    outcome.and_then(|()| shortlists.offer_all(&mut offers))
+    // The lists that came between have pushed the queries out of the cache.
+    let early = chosen.iter().take(OFFERS_TOGETHER).map(|at| &queries[*at as usize]);
+    early.for_each(|query| prefetch_span(std::ptr::from_ref(query).cast(), size_of::<Query>()));
+    let mut offers = Vec::with_capacity(OFFERS_TOGETHER);
+    let add = |at, entry| {
+        shortlists.foresee(at);
+        offers.push((at, Entry { list, ..entry }));
+        if offers.len() < OFFERS_TOGETHER { Ok(()) } else { shortlists.offer_all(&mut offers) }
+    };
+    let cut = (shortlists.depth(), caution);
+    Targets::new(rows, is_product).nearest(queries, chosen, cut, |at| shortlists.limit(at), add)?;
+    shortlists.offer_all(&mut offers)
 }

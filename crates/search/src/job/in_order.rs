@@ -1,13 +1,9 @@
 //! Shares out work so that no thread waits while an item has yet to be started.
 
-use super::Job;
+use super::{Job, lock};
 use crate::Result;
 use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
-    shared.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use std::sync::Mutex;
 
 /// Leaves the helpers nothing more to do, once the job's own thread has failed or been cancelled.
 struct Abandon<'a, T>(&'a Mutex<VecDeque<T>>);

@@ -5,8 +5,9 @@ mod in_order;
 use crate::Result;
 use rayon::ThreadPool;
 use std::cell::RefCell;
-use std::sync::OnceLock;
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Phase {
@@ -53,6 +54,10 @@ impl TempFile for RefCell<Vec<u8>> {
     }
 }
 
+pub(crate) fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
+    shared.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 #[derive(Clone, Copy)]
 pub struct Job<'a> {
     pub host: &'a dyn Host,
@@ -89,7 +94,8 @@ impl Job<'_> {
                 failure.get_or_init(|| error);
             }
         };
-        let (run, handed_out) = (&run, &handed_out);
+        let waiting = Mutex::new(VecDeque::new());
+        let take = || lock(&waiting).pop_front();
         let run_here = |item| {
             self.host.poll();
             run(item)
@@ -105,11 +111,14 @@ impl Job<'_> {
                     }
                     self.host.poll();
                     handed_out.fetch_add(1, Ordering::Relaxed);
-                    scope.spawn(move |_| {
-                        run(item);
+                    lock(&waiting).push_back(item);
+                    scope.spawn(|_| {
+                        take().into_iter().for_each(run);
                         handed_out.fetch_sub(1, Ordering::Relaxed);
                     });
                 })
+                // Rather than wait for the helpers, this thread takes back what they have not begun.
+                .inspect(|()| std::iter::from_fn(take).for_each(run_here))
             })?,
         }
         failure.into_inner().map_or(Ok(()), Err)

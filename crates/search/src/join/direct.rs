@@ -8,13 +8,14 @@ use super::{Answers, Key, Queries, Report, Settings, Visit};
 use crate::codec::{Codec, Metric, Uncoded};
 use crate::error::ran_to_end;
 use crate::index::{Found, MAX_DIMENSIONS, Nearest};
-use crate::job::Job;
+use crate::job::{Job, lock};
 use crate::query::Caution;
 use crate::rows::Rows;
+use crate::shortlist::Entry;
 use crate::targets::Targets;
 use crate::{Result, Tid};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 use std::time::Instant;
 
 /// With fewer queries or targets, coding the other side costs more than it saves.
@@ -22,6 +23,7 @@ pub const FEWEST_TO_CODE: usize = 48;
 
 #[derive(Default)]
 struct Chunk {
+    number: usize,
     keys: Vec<Key>,
     values: Vec<f32>,
 }
@@ -62,6 +64,7 @@ pub fn join(
         let mut chunk = Chunk::default();
         let mut hand_over = |chunk: Chunk| {
             settings.go_on_after(targets)?;
+            let chunk = Chunk { number: targets / chunk_rows, ..chunk };
             targets += chunk.keys.len();
             if may_code && targets >= FEWEST_TO_CODE && comparison.coded.get().is_none() {
                 let codec = queries.fit_codec(settings.metric);
@@ -103,7 +106,7 @@ impl Comparison<'_> {
             self.settings.metric.distance(&chunk.values[row * vector.len()..][..vector.len()], vector);
         let radius = self.radius(query);
         if distance <= radius || radius == f64::INFINITY {
-            let mut nearest = self.nearest[query as usize].lock().unwrap_or_else(PoisonError::into_inner);
+            let mut nearest = lock(&self.nearest[query as usize]);
             nearest.offer(Found { distance, tid: chunk.keys[row] })?;
             self.radii[query as usize].store(nearest.radius().min(radius).to_bits(), Ordering::Relaxed);
         }
@@ -133,19 +136,23 @@ impl Comparison<'_> {
         let caution =
             if self.settings.is_exact() { Caution::CERTAIN } else { Caution::deviations(5.0, codec.width()) };
         let limit = |at: usize| coded.queries[at].gauge.score(self.radius(coded.numbers[at]));
-        let everyone: Vec<u32> = (0..coded.queries.len() as u32).collect();
-        Targets::new(&rows, codec.metric == Metric::Ip).compare(
-            &coded.queries,
-            &everyone,
-            caution,
-            limit,
-            |at, _, entry| {
-                if entry.least <= limit(at) {
-                    self.offer(coded.numbers[at], chunk, entry.tid.0 as usize)?;
-                }
-                Ok(limit(at))
-            },
-        )?;
+        let measure = |at: usize, entry: Entry| match entry.least <= limit(at) {
+            true => self.offer(coded.numbers[at], chunk, entry.tid.0 as usize),
+            false => Ok(()),
+        };
+        let mut everyone: Vec<u32> = (0..coded.queries.len() as u32).collect();
+        // Threads that went through the queries in step would wait for each other's locks.
+        if chunk.number % 2 == 1 {
+            everyone.reverse();
+        }
+        let (targets, k) = (Targets::new(&rows, codec.metric == Metric::Ip), self.settings.k);
+        // About `k / chunk.number` of the rows will enter each answer.
+        if chunk.number <= k {
+            targets.nearest(&coded.queries, &everyone, (k, caution), limit, measure)?;
+        } else {
+            let hit = |at, _, entry| measure(at, entry).map(|()| limit(at));
+            targets.compare(&coded.queries, &everyone, caution, limit, hit)?;
+        }
 
         if !(zero.is_empty() && remote.is_empty()) {
             for query in &coded.numbers {

@@ -138,6 +138,18 @@ fn each_strategy_reaches_the_recall() {
 }
 
 #[test]
+fn all_pairs_are_exact_for_any_k_among_ties() {
+    for metric in METRICS {
+        let thrice = cloud(1, 1500, 16).into_iter().flat_map(|row| vec![row; 3]).collect();
+        let (table, queries) = (Table::new(MethodId::Ivfpq, metric, thrice), cloud(2, 60, 16));
+        for k in [1, 16, 17, 200, 1100] {
+            let case = Case { indexed: false, ..Case::new(&table, &queries) };
+            case.expect(Settings::new(metric, k, 1.0), 1.0, "all pairs");
+        }
+    }
+}
+
+#[test]
 fn product_codes_alone_and_learned_axes_reach_it_too() {
     for (variant, metric) in [
         (COMPACT, Metric::Ip),

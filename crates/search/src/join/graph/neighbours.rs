@@ -39,7 +39,7 @@ impl Neighbours {
     }
 
     fn shelf(&self, row: u32) -> (MutexGuard<'_, Vec<Link>>, usize) {
-        let shelf = self.shelves[row as usize / SHELF].lock().unwrap_or_else(PoisonError::into_inner);
+        let shelf = crate::job::lock(&self.shelves[row as usize / SHELF]);
         (shelf, row as usize % SHELF * self.depth)
     }
 
