@@ -62,10 +62,10 @@ impl Element for f16 {
 
     #[inline(always)]
     fn widen<'a>(elements: &'a [f16], room: &'a mut Floats) -> &'a [f32] {
-        let floats = room.uninitialized(elements.len());
+        let floats = room.uninitialized(elements.len().next_multiple_of(16));
         halves::widen(elements, floats);
         // SAFETY: `widen` wrote them all.
-        unsafe { floats.assume_init_ref() }
+        unsafe { floats[..elements.len()].assume_init_ref() }
     }
 
     #[inline(always)]

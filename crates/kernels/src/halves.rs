@@ -92,15 +92,16 @@ mod x86 {
 }
 
 dispatch! {
-    /// Writes every element of `floats`.
+    /// Writes every element of `floats`, whose length is rounded up to a multiple of 16: a vector load that
+    /// follows several small stores has to wait for them.
     pub fn widen<L>(halves: &[f16], floats: &mut [MaybeUninit<f32>]) {
-        assert_eq!(halves.len(), floats.len());
-        let ((halves, last_halves), (floats, last_floats)) = (halves.as_chunks(), floats.as_chunks_mut::<16>());
-        for (halves, floats) in halves.iter().zip(floats) {
+        assert_eq!(halves.len().next_multiple_of(16), floats.len());
+        let ((halves, rest), floats) = (halves.as_chunks(), floats.as_chunks_mut::<16>().0);
+        for (halves, floats) in halves.iter().zip(&mut *floats) {
             floats.write_copy_of_slice(&L::widen(*halves));
         }
-        for (half, float) in last_halves.iter().zip(last_floats) {
-            float.write(L::widen_one(*half));
+        if let Some(last) = floats.get_mut(halves.len()) {
+            last.write_copy_of_slice(&L::widen_few(rest));
         }
     }
 }
@@ -208,8 +209,9 @@ mod tests {
         let halves: Vec<f16> = (0..=u16::MAX).map(f16::from_bits).filter(|half| half.is_finite()).collect();
         for halves in [&halves[..], &halves[1..]] {
             let widened = on_every_level(|| {
-                let mut floats = vec![MaybeUninit::new(f32::NAN); halves.len()];
+                let mut floats = vec![MaybeUninit::new(f32::NAN); halves.len().next_multiple_of(16)];
                 widen(halves, &mut floats);
+                floats.truncate(halves.len());
                 // SAFETY: they began initialized.
                 floats.iter().map(|float| unsafe { float.assume_init() }.to_bits()).collect::<Vec<_>>()
             });
